@@ -1,0 +1,17 @@
+from . import linen as linen
+from . import nnx as nnx
+from . import ops as ops
+from ._policy.explain import explain as explain
+from ._policy.masters import with_policy as with_policy
+from ._policy.wrap import wrap as wrap
+from ._scaling.apply import apply_gradients as apply_gradients
+from ._scaling.loss import scale_loss as scale_loss
+from ._scaling.loss import value_and_grad as value_and_grad
+from ._scaling.state import scaler_from_dict as scaler_from_dict
+from ._scaling.state import scaler_state as scaler_state
+from ._scaling.state import scaler_to_dict as scaler_to_dict
+from ._scaling.transform import dynamic_scale as dynamic_scale
+from ._scaling.transform import static_scale as static_scale
+from .config import Policy as Policy
+from .config import ScaleRule as ScaleRule
+from .config import ScalerState as ScalerState

@@ -1,0 +1,9 @@
+"""What a user chooses, in plain Python: shared by both front ends, and importing neither framework.
+
+Only the names below are public. The submodules serve the front ends.
+"""
+
+from fpmix.config.policy import Policy
+from fpmix_kernels.scale_rule import ScalerState, ScaleRule
+
+__all__ = ["Policy", "ScaleRule", "ScalerState"]

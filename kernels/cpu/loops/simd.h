@@ -1,0 +1,137 @@
+// Vectors of the width that this translation unit is compiled for, and their loads and stores.
+//
+// Nothing under loops/ may call a function with external linkage that is defined in a header, such
+// as std::min: the linker could keep this instruction set's copy for the whole library.
+#pragma once
+
+#if defined(__AVX2__)
+// GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "fpmix/abi.h"
+#include "fpmix/half.h"
+
+namespace fpmix {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef double Doubles __attribute__((vector_size(4 * kLanes)));  // half as many lanes
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+using Words = Bits<Floats>;
+
+template <class V>
+FPMIX_INLINE V load_raw(const void* from) {
+  V value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+FPMIX_INLINE void store_raw(void* to, V value) {
+  memcpy(to, &value, sizeof value);
+}
+
+FPMIX_INLINE Words widen(Shorts codes) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu16_epi32(__m256i(codes)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(codes)));
+#else
+  return __builtin_convertvector(codes, Words);
+#endif
+}
+
+FPMIX_INLINE Floats widen_f16(Shorts codes) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(__m256i(codes));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(codes));
+#else
+  return decode_f16<Floats>(widen(codes));
+#endif
+}
+
+FPMIX_INLINE void to_doubles(Floats x, Doubles& low, Doubles& high) {
+#if defined(__AVX512F__)
+  low = _mm512_cvtps_pd(_mm512_castps512_ps256(x));
+  high = _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
+#elif defined(__AVX2__)
+  low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
+  high = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+#else
+  low = Doubles{x[0], x[1]};
+  high = Doubles{x[2], x[3]};
+#endif
+}
+
+// sum + a * b where the product is exact, so that fusing it changes no bit.
+FPMIX_INLINE Doubles add_exact_product(Doubles sum, Doubles a, Doubles b) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_pd(a, b, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_pd(a, b, sum);
+#else
+  return sum + a * b;
+#endif
+}
+
+template <int kType>
+constexpr int64_t kBytes = kType == FPMIX_NONE ? 0 : kType == FPMIX_F32 ? 4 : 2;
+
+template <int kType>
+FPMIX_INLINE Floats load(const char* from) {
+  if constexpr (kType == FPMIX_F32) return load_raw<Floats>(from);
+  else if constexpr (kType == FPMIX_F16) return widen_f16(load_raw<Shorts>(from));
+  else return decode_bf16<Floats>(widen(load_raw<Shorts>(from)));
+}
+
+// Stores `x`, and returns it as stored.
+template <int kType>
+FPMIX_INLINE Floats store(char* to, Floats x) {
+  if constexpr (kType == FPMIX_F32) {
+    store_raw(to, x);
+    return x;
+  } else {
+    static_assert(kType == FPMIX_BF16);
+    const Words codes = encode_bf16(x);
+    store_raw(to, __builtin_convertvector(codes, Shorts));
+    return decode_bf16<Floats>(codes);
+  }
+}
+
+// Asks for the line a page ahead: the processor's own prefetcher stops at each page's end.
+FPMIX_INLINE void prefetch_ahead(const char* at) {
+  __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(at) + 4096), 0, 2);
+}
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls body(Constant<value>), where `value` is one of the choices.
+template <int kFirst, int... kRest, class Body>
+FPMIX_INLINE auto dispatch(int64_t value, Body body) {
+  if constexpr (sizeof...(kRest) > 0) {
+    if (value != kFirst) return dispatch<kRest...>(value, body);
+  }
+  return body(Constant<kFirst>{});
+}
+
+}  // namespace
+}  // namespace fpmix

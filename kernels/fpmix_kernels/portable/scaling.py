@@ -1,0 +1,121 @@
+"""Unscaling, norms, clipping and the scale's rule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fpmix_kernels.scale_rule import LARGEST_SCALE, SMALLEST_SCALE, ScalerState
+
+Array = Any
+
+
+def widened(xp: Any, x: Array) -> Array:
+    """Half precision as float32; anything wider as it is."""
+    return xp.astype(x, xp.float32) if x.dtype in (xp.float16, xp.bfloat16) else x
+
+
+def scaled(xp: Any, x: Array, scale: Array) -> Array:
+    """`x * scale`, in float32 at least: a half-precision loss would overflow."""
+    x = widened(xp, x)
+    return x * xp.astype(scale, x.dtype)
+
+
+def inverse_scale(xp: Any, scale: Array) -> Array:
+    """NaN for an unusable scale: a reciprocal of zero would pass for a clean step of zero gradients."""
+    return xp.where((scale >= SMALLEST_SCALE) & (scale <= LARGEST_SCALE), 1.0 / scale, xp.nan)
+
+
+def flushed(xp: Any, x: Array) -> Array:
+    """Subnormals as zeros of the same sign."""
+    return xp.where(xp.abs(x) < xp.finfo(x.dtype).tiny, x * 0.0, x)
+
+
+def product(xp: Any, x: Array, factor: Array) -> Array:
+    """`x * factor` as a processor that flushes subnormals computes it."""
+    x = flushed(xp, widened(xp, x))
+    factor = xp.astype(factor, x.dtype)
+    # Judged on twice the product: a subnormal result has fewer digits, and may round up to normal.
+    underflows = xp.abs(x * (factor + factor)) < 2 * float(xp.finfo(x.dtype).tiny)
+    return xp.where(underflows, x * 0.0, x * factor)
+
+
+def unscale(
+    xp: Any, grads: Sequence[Array], scale: Array, add_to: Sequence[Array] | None, add_scale: Array
+) -> list[Array]:
+    """`grad / scale + add_to / add_scale` for each real gradient."""
+    inverse = inverse_scale(xp, scale)
+    results = [product(xp, grad, inverse) for grad in grads]
+    if add_to is None:
+        return results
+    inverse = inverse_scale(xp, add_scale)
+    return [flushed(xp, x + product(xp, a, inverse)) for x, a in zip(results, add_to, strict=True)]
+
+
+def measure(xp: Any, arrays: Sequence[Array], like: Array) -> tuple[Array, Array]:
+    """Whether any value is non-finite, and the L2 norm of all. `like` is a float32 scalar."""
+    parts = [_root_of_squares(xp, widened(xp, x), xp.max, xp.sum) for x in arrays if 0 not in x.shape]
+    if not parts:
+        return xp.zeros_like(like, dtype=xp.bool), xp.zeros_like(like)
+    flags = [~xp.isfinite(root) for root, _ in parts]
+    return merge(xp, flags, [xp.astype(root * unit, xp.float32) for root, unit in parts])
+
+
+def merge(xp: Any, flags: Sequence[Array], norms: Sequence[Array]) -> tuple[Array, Array]:
+    """The overflow flag and norm of a whole, from those of its parts."""
+    if len(flags) == 1:
+        return flags[0], norms[0]
+    return xp.any(xp.stack(list(flags))), merged_norm(xp, xp.stack(list(norms)), xp.max, xp.sum)
+
+
+def merged_norm(xp: Any, norms: Array, largest: Callable[..., Array], total: Callable[..., Array]) -> Array:
+    """The norm of norms. The two reductions may run over an array or across devices."""
+    root, unit = _root_of_squares(xp, norms, largest, total)
+    return root * unit
+
+
+def _root_of_squares(
+    xp: Any, x: Array, largest: Callable[..., Array], total: Callable[..., Array]
+) -> tuple[Array, Array]:
+    """The norm as `root * unit`, where `root` is finite exactly if all of `x` is."""
+    # In units of the largest value no square overflows. A NaN that the maximum loses is in the sum.
+    tiny = float(xp.finfo(x.dtype).tiny)
+    unit = xp.clip(largest(xp.abs(x)), tiny, 1 / tiny)
+    relative = x * (1.0 / unit)
+    return xp.sqrt(total(relative * relative)), unit
+
+
+def clip_factor(xp: Any, norm: Array, max_norm: Array) -> Array:
+    """What gradients of norm `norm` are multiplied by. Both arguments are float32 scalars."""
+    return xp.where(norm + 1e-6 <= max_norm, 1.0, max_norm / (norm + 1e-6))
+
+
+def update_scale(
+    xp: Any,
+    state: ScalerState,
+    found_inf: Array,
+    *,
+    growth_factor: float,
+    backoff_factor: float,
+    min_scale: float,
+    max_scale: float,
+    growth_interval: int,
+    hysteresis: int,
+    dynamic: int,
+) -> ScalerState:
+    """One step of the rule; the keywords are `scale_rule.kernel_arguments`."""
+    scale = state.loss_scale
+    patience = xp.where(found_inf, xp.clip(state.hysteresis_tracker - 1, 0, None), state.hysteresis_tracker)
+    backs_off = found_inf & (patience == 0)
+    grows = ~found_inf & (state.growth_tracker >= growth_interval - 1)
+    if dynamic:
+        # A limit only stops movement: a scale already beyond it stays where it is.
+        lowered = xp.minimum(scale, xp.clip(scale * backoff_factor, min_scale, None))
+        raised = xp.maximum(scale, xp.clip(scale * growth_factor, None, max_scale))
+        scale = xp.where(backs_off, lowered, xp.where(grows, raised, scale))
+    return state._replace(
+        loss_scale=xp.clip(scale, None, LARGEST_SCALE),
+        growth_tracker=xp.where(found_inf | grows, 0, state.growth_tracker + 1),
+        hysteresis_tracker=xp.where(grows, hysteresis, patience),
+        found_inf=found_inf,
+        skipped_steps=state.skipped_steps + xp.astype(found_inf, xp.int32),
+        consecutive_skips=xp.where(found_inf, state.consecutive_skips + 1, 0),
+    )

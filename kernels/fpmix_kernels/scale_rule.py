@@ -1,0 +1,155 @@
+"""The settings and the state of a loss scaler."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# Beyond these, a scale or its reciprocal is subnormal in float32, and so counts as zero.
+SMALLEST_SCALE = 2.0**-126
+LARGEST_SCALE = 2.0**126
+LARGEST_COUNT = 2**31 - 1
+
+
+class ScalerState(NamedTuple):
+    """A loss scaler's state: seven scalar arrays."""
+
+    loss_scale: Any
+    """float32: what the next loss is multiplied by."""
+    growth_tracker: Any
+    """int32: clean steps since the last overflow or growth."""
+    hysteresis_tracker: Any
+    """int32: overflows left until the scale backs off."""
+    found_inf: Any
+    """bool: whether the last step was skipped."""
+    grad_norm: Any
+    """float32: the L2 norm of the last step's unscaled gradients, before clipping."""
+    skipped_steps: Any
+    """int32: steps skipped in all."""
+    consecutive_skips: Any
+    """int32: steps skipped in a row."""
+
+
+STATE_DTYPES = ScalerState("float32", "int32", "int32", "bool", "float32", "int32", "int32")
+
+# The order of the counters in the C ABI.
+COUNTERS = ("growth_tracker", "hysteresis_tracker", "skipped_steps", "consecutive_skips")
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaleRule:
+    """How a loss scale moves.
+
+    A non-finite step is skipped and spends one unit of `hysteresis`; with none left, the scale is
+    multiplied by `backoff_factor`, down to `min_scale`. After `growth_interval` clean steps in a row
+    it is multiplied by `growth_factor`, up to `max_scale`, and hysteresis refills. `dynamic=False`
+    holds the scale and still skips. No scale exceeds 2**126.
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    hysteresis: int = 1
+    min_scale: float = 1.0
+    max_scale: float = 2.0**24
+    dynamic: bool = True
+
+    def __post_init__(self) -> None:
+        def keep(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        for name in ("init_scale", "growth_factor", "backoff_factor", "min_scale", "max_scale"):
+            keep(name, as_number(name, getattr(self, name)))
+        for name in ("growth_interval", "hysteresis"):
+            keep(name, as_count(name, getattr(self, name), least=1))
+        if not isinstance(self.dynamic, bool | np.bool_):
+            raise TypeError(f"dynamic must be True or False, not {self.dynamic!r}.")
+        keep("dynamic", bool(self.dynamic))
+
+        as_scale("init_scale", self.init_scale)
+        hold = "To hold the scale, pass dynamic=False."
+        if not 1 < _float32(self.growth_factor) < math.inf:
+            raise ValueError(f"growth_factor must be finite and above 1, not {self.growth_factor}. {hold}")
+        if not SMALLEST_SCALE <= _float32(self.backoff_factor) < 1:
+            raise ValueError(f"backoff_factor must lie between 0 and 1, not {self.backoff_factor}. {hold}")
+        if not 0 <= self.min_scale < math.inf:
+            raise ValueError(f"min_scale must be finite and at least 0 (no floor), not {self.min_scale}.")
+        if not self.max_scale > 0:
+            raise ValueError(f"max_scale must be above 0 (inf for no ceiling), not {self.max_scale}.")
+        if self.min_scale > self.max_scale:
+            raise ValueError(
+                f"min_scale ({self.min_scale}) exceeds max_scale ({self.max_scale}). "
+                "Lower the first or raise the second."
+            )
+
+
+def initial_state(rule: ScaleRule) -> ScalerState:
+    """The state before the first step, as Python numbers."""
+    return ScalerState(as_scale("init_scale", rule.init_scale), 0, rule.hysteresis, False, 0.0, 0, 0)
+
+
+def kernel_arguments(rule: ScaleRule) -> dict[str, Any]:
+    """The rule as every back end takes it: float32 values, and limits within range."""
+    if not isinstance(rule, ScaleRule):
+        raise TypeError(f"rule must be a ScaleRule, not {type(rule).__name__}. Use ScaleRule(**settings).")
+    return {
+        "growth_factor": _float32(rule.growth_factor),
+        "backoff_factor": _float32(rule.backoff_factor),
+        "min_scale": _within_range(rule.min_scale),
+        "max_scale": _within_range(rule.max_scale),
+        "growth_interval": rule.growth_interval,
+        "hysteresis": rule.hysteresis,
+        "dynamic": int(rule.dynamic),
+    }
+
+
+def as_number(name: str, value: Any) -> float:
+    """A setting as a Python float. Scalars of NumPy, JAX and torch serve too."""
+    if not isinstance(value, str | bytes | bool):
+        try:
+            return float(value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            pass
+    raise TypeError(f"{name} must be a plain number that is known before tracing, not {value!r}.")
+
+
+def as_count(name: str, value: Any, least: int) -> int:
+    number = as_number(name, value)
+    if not (least <= number <= LARGEST_COUNT and number.is_integer()):
+        raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, not {value!r}.")
+    return int(number)
+
+
+def as_scale(name: str, value: Any) -> float:
+    """A loss scale as a scaler holds it: a float32 value, at most 2**126."""
+    number = as_number(name, value)
+    if not SMALLEST_SCALE <= number < math.inf:
+        raise ValueError(f"{name} must be finite and positive (at least 2**-126), such as 2**16, not {number}.")
+    return _within_range(number)
+
+
+def check_divisor(name: str, value: float) -> None:
+    """Checks the plain number that gradients are to be unscaled by. Capping it would change them."""
+    if not SMALLEST_SCALE <= value <= LARGEST_SCALE:
+        raise ValueError(f"{name} must lie between 2**-126 and 2**126, not {value}.")
+
+
+def as_max_norm(value: Any) -> float:
+    number = as_number("max_norm", value)
+    if not number > 0:
+        raise ValueError(f"max_norm must be above 0, such as 1.0, not {number}.")
+    return number
+
+
+def _within_range(scale: float) -> float:
+    return _float32(min(max(scale, SMALLEST_SCALE), LARGEST_SCALE))
+
+
+def _float32(value: float) -> float:
+    """Rounds to float32 in plain arithmetic, which torch.compile can fold."""
+    if not abs(value) < 2.0**128 - 2.0**103:
+        return value * math.inf
+    mantissa, exponent = math.frexp(value)
+    return math.ldexp(round(mantissa * 2**24), exponent - 24)

@@ -1,0 +1,44 @@
+// XLA's types, as the C ABI wants them.
+#pragma once
+
+#include "fpmix/abi.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace fpmix {
+
+namespace ffi = xla::ffi;
+
+#define FPMIX_XLA_HANDLER(symbol, function, ...)                        \
+  extern "C" FPMIX_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, __VA_ARGS__)
+
+inline ffi::Error status(fpmix_error error) {
+  return error ? ffi::Error::InvalidArgument(error) : ffi::Error::Success();
+}
+
+inline fpmix_threads borrow(ffi::ThreadPool& pool) {
+  const auto submit = [](void* pool, void (*task)(void*), void* argument) {
+    static_cast<ffi::ThreadPool*>(pool)->Schedule([=] { task(argument); });
+  };
+  return {pool.num_threads(), submit, &pool, nullptr};
+}
+
+// A complex number counts as two reals. An unknown type gives a code that every kernel refuses.
+inline int64_t type_of(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32:
+    case ffi::C64: return FPMIX_F32;
+    case ffi::F64:
+    case ffi::C128: return FPMIX_F64;
+    case ffi::F16: return FPMIX_F16;
+    case ffi::BF16: return FPMIX_BF16;
+    default: return -1;
+  }
+}
+
+inline int64_t size_of(const ffi::AnyBuffer& buffer) {
+  const bool complex = buffer.element_type() == ffi::C64 || buffer.element_type() == ffi::C128;
+  return buffer.element_count() * (complex ? 2 : 1);
+}
+
+}  // namespace fpmix

@@ -1,0 +1,75 @@
+// XLA FFI handlers for loss scaling.
+#include <algorithm>
+#include <vector>
+
+#include "bridge.h"
+
+namespace fpmix {
+namespace {
+
+using Scalar = ffi::BufferR0<ffi::F32>;
+using Flag = ffi::BufferR0<ffi::PRED>;
+using Counters = ffi::BufferR1<ffi::S32>;
+
+// `inputs` holds `count` gradients, then as many addends or none. `outputs` holds as many or none.
+ffi::Error unscale(ffi::ThreadPool pool, int64_t count, Scalar scale, Scalar add_scale,
+                   ffi::RemainingArgs inputs, ffi::Result<Flag> found_inf, ffi::Result<Scalar> norm,
+                   ffi::RemainingRets outputs) {
+  const size_t n = count;
+  const bool adds = inputs.size() != n, writes = !outputs.empty();
+  if (count < 0 || (adds && inputs.size() != 2 * n) || (writes && outputs.size() != n)) {
+    return status("unscale: wrong number of buffers");
+  }
+  std::vector<fpmix_unscale_item> items(n);
+  for (size_t i = 0; i < n; ++i) {
+    fpmix_unscale_item& item = items[i];
+    const ffi::AnyBuffer grad = inputs.get<ffi::AnyBuffer>(i).value();
+    item = {grad.untyped_data(), nullptr, nullptr, size_of(grad), type_of(grad), FPMIX_NONE, FPMIX_NONE};
+    if (adds) {
+      const ffi::AnyBuffer add_to = inputs.get<ffi::AnyBuffer>(n + i).value();
+      if (size_of(add_to) != item.size) return status("unscale: add_to differs in size");
+      item.add_to = add_to.untyped_data();
+      item.add_type = type_of(add_to);
+    }
+    if (writes) {
+      const ffi::AnyBuffer out = *outputs.get<ffi::AnyBuffer>(i).value();
+      if (size_of(out) != item.size) return status("unscale: an output differs in size");
+      item.out = out.untyped_data();
+      item.out_type = type_of(out);
+    }
+  }
+  const fpmix_threads threads = borrow(pool);
+  return status(fpmix_unscale(items.data(), count, scale.typed_data(), add_scale.typed_data(),
+                              static_cast<uint8_t*>(found_inf->untyped_data()), norm->typed_data(), &threads));
+}
+
+ffi::Error update_scale(double growth_factor, double backoff_factor, double min_scale, double max_scale,
+                        int64_t growth_interval, int64_t hysteresis, int64_t dynamic, Scalar scale,
+                        Counters counters, Flag found_inf, ffi::Result<Scalar> new_scale,
+                        ffi::Result<Counters> new_counters) {
+  if (counters.element_count() != FPMIX_COUNTERS || new_counters->element_count() != FPMIX_COUNTERS) {
+    return status("update_scale: wrong number of counters");
+  }
+  const fpmix_scale_rule rule{growth_factor, backoff_factor, min_scale, max_scale,
+                              growth_interval, hysteresis, dynamic};
+  *new_scale->typed_data() = *scale.typed_data();
+  std::copy_n(counters.typed_data(), FPMIX_COUNTERS, new_counters->typed_data());
+  return status(fpmix_update_scale(new_scale->typed_data(), new_counters->typed_data(),
+                                   static_cast<const uint8_t*>(found_inf.untyped_data()), &rule));
+}
+
+}  // namespace
+
+FPMIX_XLA_HANDLER(fpmix_xla_unscale, unscale,
+                  ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int64_t>("count")
+                      .Arg<Scalar>().Arg<Scalar>().RemainingArgs()
+                      .Ret<Flag>().Ret<Scalar>().RemainingRets());
+
+FPMIX_XLA_HANDLER(fpmix_xla_update_scale, update_scale,
+                  ffi::Ffi::Bind().Attr<double>("growth_factor").Attr<double>("backoff_factor")
+                      .Attr<double>("min_scale").Attr<double>("max_scale")
+                      .Attr<int64_t>("growth_interval").Attr<int64_t>("hysteresis").Attr<int64_t>("dynamic")
+                      .Arg<Scalar>().Arg<Counters>().Arg<Flag>()
+                      .Ret<Scalar>().Ret<Counters>());
+
+}  // namespace fpmix

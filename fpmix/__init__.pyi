@@ -13,5 +13,5 @@ from ._scaling.state import scaler_to_dict as scaler_to_dict
 from ._scaling.transform import dynamic_scale as dynamic_scale
 from ._scaling.transform import static_scale as static_scale
 from .config import Policy as Policy
-from .config import ScaleRule as ScaleRule
 from .config import ScalerState as ScalerState
+from .config import ScaleRule as ScaleRule

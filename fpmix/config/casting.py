@@ -1,5 +1,7 @@
-"""Casts trees of either framework, using only a framework that is already loaded."""
+"""Casts trees of either framework, without loading one that is not in use."""
 
+import copy
+import dataclasses
 import sys
 from typing import Any
 
@@ -10,22 +12,33 @@ from fpmix.config.precision import DTYPE_NAMES
 
 def cast_tree(tree: Any, precision: str) -> Any:
     """`tree` with its floating-point arrays in `precision`, and all else as it was."""
-    name = DTYPE_NAMES[precision]
     if torch := sys.modules.get("torch"):
-        pytree = torch.utils._pytree
+        leaves = torch.utils._pytree.tree_leaves(tree)
+        in_jax = "jax" in sys.modules or any(isinstance(x, np.ndarray | np.generic) for x in leaves)
+        if not in_jax or any(isinstance(x, torch.Tensor) for x in leaves):
+            return cast_tensors(torch, tree, precision)
+    return cast_arrays(tree, precision)
 
-        def is_float_tensor(x: Any) -> bool:
-            return isinstance(x, torch.Tensor) and x.is_floating_point()
 
-        leaves = pytree.tree_leaves(tree)
-        if any(map(is_float_tensor, leaves)):
-            return pytree.tree_map(lambda x: x.to(getattr(torch, name)) if is_float_tensor(x) else x, tree)
-        if "jax" not in sys.modules and not any(isinstance(x, np.ndarray | np.generic) for x in leaves):
-            return tree
+def cast_tensors(torch: Any, tree: Any, precision: str) -> Any:
+    def cast(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return x.to(getattr(torch, DTYPE_NAMES[precision])) if x.is_floating_point() else x
+        if dataclasses.is_dataclass(x) and not isinstance(x, type):
+            x = copy.copy(x)
+            for field in dataclasses.fields(x):
+                object.__setattr__(x, field.name, cast_tensors(torch, getattr(x, field.name), precision))
+        return x
 
+    return cast(tree) if isinstance(tree, torch.Tensor) else torch.utils._pytree.tree_map(cast, tree)
+
+
+def cast_arrays(tree: Any, precision: str) -> Any:
     import jax
+    import jax.numpy as jnp
 
-    def is_float_array(x: Any) -> bool:
-        return isinstance(x, jax.Array | np.ndarray | np.generic) and jax.dtypes.issubdtype(x.dtype, np.floating)
+    def cast(x: Any) -> Any:
+        is_float = isinstance(x, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(x.dtype, jnp.floating)
+        return x.astype(getattr(jnp, DTYPE_NAMES[precision])) if is_float else x
 
-    return jax.tree.map(lambda x: x.astype(getattr(jax.numpy, name)) if is_float_array(x) else x, tree)
+    return jax.tree.map(cast, tree)

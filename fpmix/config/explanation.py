@@ -1,6 +1,7 @@
 """What `explain` returns, in both frameworks."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -24,6 +25,12 @@ class Untouched(NamedTuple):
     path: str | None
     reason: str
 
+    def describe(self) -> str:
+        return f"{self.operation}{f' on {self.path}' if self.path else ''}: {self.reason}"
+
+    def warning(self) -> str:
+        return f"The policy does not apply to {self.describe()}. explain(model, policy, *inputs) lists all such."
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
@@ -31,6 +38,11 @@ class Explanation:
 
     rows: tuple[Product, ...]
     untouched: tuple[Untouched, ...]
+
+    @classmethod
+    def of(cls, rows: Sequence[Product | Untouched]) -> "Explanation":
+        products = tuple(row for row in rows if isinstance(row, Product))
+        return cls(products, tuple(row for row in rows if isinstance(row, Untouched)))
 
     def __repr__(self) -> str:
         table = [("operation", "weight", "shape", "precision", "rule")] + [
@@ -40,7 +52,5 @@ class Explanation:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         if self.untouched:
-            lines += ["", "Left untouched:"]
-            for operation, path, reason in self.untouched:
-                lines.append(f"  {operation}{f' on {path}' if path else ''}: {reason}")
+            lines += ["", "Left untouched:", *(f"  {row.describe()}" for row in self.untouched)]
         return "\n".join(lines)

@@ -20,10 +20,11 @@ def check_name(name: str | None, source: str = "backend") -> None:
         raise ValueError(f"{source}={name!r} is not a back end. Choose from: {', '.join(BACKENDS)}.")
 
 
-def choose(requested: str | None, device: str, prefer_portable: str | None = None) -> Choice:
+def choose(requested: str | None, device: str, *, obstacle: str | None = None, drawback: str | None = None) -> Choice:
     """The back end for arrays on `device`, a platform name such as "cpu".
 
-    `prefer_portable` is the front end's reason, if it has one, not to go native unless asked.
+    The front end may know an `obstacle` that rules the native back end out, or a `drawback` that
+    leaves it to those who ask for it.
     """
     source = "backend"
     if requested is None:
@@ -32,7 +33,8 @@ def choose(requested: str | None, device: str, prefer_portable: str | None = Non
     if requested == "portable":
         return Choice("portable", f"{source} names it")
 
-    obstacle = None if device == "cpu" else f"there are no native kernels for {device} devices"
+    if device != "cpu":
+        obstacle = f"there are no native kernels for {device} devices"
     if obstacle is None:
         try:
             library.load()
@@ -44,7 +46,7 @@ def choose(requested: str | None, device: str, prefer_portable: str | None = Non
         if obstacle:
             raise RuntimeError(f"{source}='native' cannot serve: {obstacle}. Or use 'portable'.")
         return Choice("native", f"{source} names it")
-    if reason := obstacle or prefer_portable:
+    if reason := obstacle or drawback:
         return Choice("portable", reason)
     return Choice("native", "the default on a CPU")
 

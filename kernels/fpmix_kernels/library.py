@@ -61,6 +61,7 @@ def _open() -> ctypes.CDLL | str:
 
     library.fpmix_isa.restype = library.fpmix_supported_isa.restype = ctypes.c_char_p
     library.fpmix_supported_isa.argtypes = [ctypes.c_int64]
+    library.fpmix_unscale_overlaps.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     for name, arguments in abi.CHECKED.items():
         function = getattr(library, name)
         function.argtypes, function.restype, function.errcheck = arguments, ctypes.c_char_p, _raise_on_error

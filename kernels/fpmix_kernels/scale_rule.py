@@ -85,6 +85,14 @@ class ScaleRule:
             )
 
 
+def from_keywords(keywords: dict[str, Any]) -> ScaleRule:
+    """The rule that a scaler's `**rule` describes."""
+    fields = [field.name for field in dataclasses.fields(ScaleRule)]
+    if unknown := [name for name in keywords if name not in fields]:
+        raise TypeError(f"{unknown[0]!r} is not a setting of the scaler. Choose from: {', '.join(fields)}.")
+    return ScaleRule(**keywords)
+
+
 def initial_state(rule: ScaleRule) -> ScalerState:
     """The state before the first step, as Python numbers."""
     return ScalerState(as_scale("init_scale", rule.init_scale), 0, rule.hysteresis, False, 0.0, 0, 0)
@@ -130,10 +138,22 @@ def as_scale(name: str, value: Any) -> float:
     return _within_range(number)
 
 
-def check_divisor(name: str, value: float) -> None:
-    """Checks the plain number that gradients are to be unscaled by. Capping it would change them."""
-    if not SMALLEST_SCALE <= value <= LARGEST_SCALE:
-        raise ValueError(f"{name} must lie between 2**-126 and 2**126, not {value}.")
+def as_divisor(name: str, value: Any) -> float:
+    """The plain number that gradients are to be unscaled by. Capping it would change them."""
+    number = as_number(name, value)
+    if not SMALLEST_SCALE <= number <= LARGEST_SCALE:
+        raise ValueError(f"{name} must lie between 2**-126 and 2**126, not {number}.")
+    return number
+
+
+def check_add_scale(add_to: Any, add_scale: Any) -> None:
+    if add_to is None and not (isinstance(add_scale, int | float) and add_scale == 1):
+        raise ValueError("add_scale is the scale of add_to, which is missing. Pass both or neither.")
+
+
+def check_state(state: Any) -> None:
+    if not isinstance(state, ScalerState):
+        raise TypeError(f"state must be a ScalerState, not {type(state).__name__}.")
 
 
 def as_max_norm(value: Any) -> float:

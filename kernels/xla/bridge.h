@@ -23,22 +23,17 @@ inline fpmix_threads borrow(ffi::ThreadPool& pool) {
   return {pool.num_threads(), submit, &pool, nullptr};
 }
 
-// A complex number counts as two reals. An unknown type gives a code that every kernel refuses.
+// An unknown type gives a code that every kernel refuses.
 inline int64_t type_of(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
-    case ffi::F32:
-    case ffi::C64: return FPMIX_F32;
-    case ffi::F64:
-    case ffi::C128: return FPMIX_F64;
+    case ffi::F32: return FPMIX_F32;
+    case ffi::F64: return FPMIX_F64;
     case ffi::F16: return FPMIX_F16;
     case ffi::BF16: return FPMIX_BF16;
     default: return -1;
   }
 }
 
-inline int64_t size_of(const ffi::AnyBuffer& buffer) {
-  const bool complex = buffer.element_type() == ffi::C64 || buffer.element_type() == ffi::C128;
-  return buffer.element_count() * (complex ? 2 : 1);
-}
+inline int64_t size_of(const ffi::AnyBuffer& buffer) { return buffer.element_count(); }
 
 }  // namespace fpmix

@@ -54,6 +54,10 @@ FPMIX_EXPORT fpmix_error fpmix_unscale(const fpmix_unscale_item* items, int64_t 
                                        uint8_t* found_inf, float* norm,
                                        const fpmix_threads* threads);
 
+/* Whether an output shares memory with anything but an input of its own item that it coincides
+ * with. fpmix_unscale's results are then undefined. */
+FPMIX_EXPORT int fpmix_unscale_overlaps(const fpmix_unscale_item* items, int64_t count);
+
 typedef struct {
   double growth_factor, backoff_factor, min_scale, max_scale; /* float32 values */
   int64_t growth_interval, hysteresis, dynamic;

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+KERNELS := $(shell find kernels -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt)
+
+.PHONY: demo test lint bench test-newest-jax
+
+demo: $(VENV)/.built  ## Train a small transformer in both frameworks. ARGS="--text FILE" uses your text.
+	$(BIN)/python -m examples.demo $(ARGS)
+
+test: $(VENV)/.built
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.built  ## ARGS names the suites to run; the default is all the timed ones.
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-newest-jax:  ## PYTHON must be 3.12 or later.
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install --quiet --disable-pip-version-check '.[test]'
+	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
+	.venv-newest/bin/pytest -o pythonpath= --numprocesses auto --maxprocesses 4 --dist loadfile tests/on_jax
+
+$(VENV)/.tools: constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) scikit-build-core jaxlib
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(KERNELS)
+	$(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable '.[dev]'
+	touch $@

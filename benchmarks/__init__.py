@@ -1,0 +1,1 @@
+"""fpmix beside its peers. Run `make bench`."""

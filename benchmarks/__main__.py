@@ -1,0 +1,31 @@
+"""Runs the benchmark suites."""
+
+import argparse
+import importlib
+import os
+import platform
+from pathlib import Path
+
+from fpmix_kernels import library
+
+QUICK = ("scaling", "policies")
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(QUICK)}")
+    suites = parser.parse_args().suites or QUICK
+    if unknown := set(suites) - set(QUICK):
+        parser.error(f"no suite {unknown.pop()!r}; choose from {', '.join(QUICK)}")
+    print(f"{processor()}, {len(os.sched_getaffinity(0))} cores, {library.isa()}")
+    for suite in suites:
+        importlib.import_module(f"benchmarks.{suite}").main()
+
+
+if __name__ == "__main__":
+    main()

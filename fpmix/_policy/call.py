@@ -1,0 +1,68 @@
+"""One call of a model under a policy: the part that functions, linen and NNX share."""
+
+import contextlib
+import contextvars
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fpmix._policy.interpreter import Traced
+from fpmix._policy.survey import Finding, survey
+from fpmix.config import Policy
+from fpmix.config.casting import cast_arrays
+from fpmix.config.explanation import Untouched
+from fpmix.config.rules import check_rules
+from fpmix.config.weights import Origin
+from fpmix_kernels.portable.scaling import widened
+
+_findings: contextvars.ContextVar[list[Finding] | None] = contextvars.ContextVar("findings", default=None)
+
+
+@contextlib.contextmanager
+def recording(findings: list[Finding] | None) -> Iterator[None]:
+    """Collects in `findings` what the outermost wrapped calls do."""
+    token = _findings.set(findings)
+    try:
+        yield
+    finally:
+        _findings.reset(token)
+
+
+def call(
+    policy: Policy,
+    function: Callable[..., tuple[Any, Any]],
+    weights: Sequence[Any],
+    names: Sequence[Sequence[str]],
+    warned: set[Untouched],
+) -> tuple[Any, Any]:
+    """Runs `function(*weights)`, which returns the model's output and its new state.
+
+    Args:
+        names: Each weight's paths.
+        warned: What this model has warned of already; it is added to.
+    """
+    check_rules(policy.rules, [name for aliases in names for name in aliases])
+    inputs = tuple(Origin(tuple(n), w.size, True) for n, w in zip(names, weights, strict=True))
+    with recording(None):
+        traced = Traced(lambda *stored: function(*(widened(jnp, w) for w in stored)), weights)
+
+    findings = list(survey(policy, traced.jaxpr, inputs))
+    if (record := _findings.get()) is not None:
+        record += findings
+    else:
+        for row, deserves_warning in findings:
+            if deserves_warning and isinstance(row, Untouched) and row not in warned:
+                warned.add(row)
+                warnings.warn(row.warning(), stacklevel=3)
+    output, state = traced.run(policy, inputs, weights)
+    return cast_arrays(output, policy.output), state
+
+
+def path_name(keys: Sequence[Any]) -> str:
+    """A pytree path as rules see it: without linen's leading `params`, or the box around an array."""
+    if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
+        keys = keys[:-1]
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator="/").removeprefix("params/")

@@ -1,0 +1,49 @@
+"""`explain`: what a policy does to a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from fpmix._policy.call import recording
+from fpmix._policy.survey import Finding
+from fpmix._policy.wrap import is_module, wrap
+from fpmix.config import Policy
+from fpmix.config.explanation import Explanation
+
+
+def explain(model: Any, policy: Policy | str, /, *inputs: Any, **kwargs: Any) -> Explanation:
+    """Lists every product with its weight's path, shape, precision and rule, and what is left alone.
+
+    Nothing is computed and the model is not changed. The result prints as a table.
+
+    Args:
+        inputs, kwargs: What the model is called with. For a function they start with its parameters.
+            For a linen module they are those of `apply`, and the variables may be left out.
+    """
+    policy = Policy.parse(policy)
+    findings: list[Finding] = []
+
+    def run() -> None:
+        arguments, keywords = inputs, kwargs
+        if is_module(model, "flax.nnx"):
+            from flax import nnx
+
+            # Copies take the changes to state, and the cast to `policy.param`.
+            copy, arguments, keywords = nnx.clone((model, inputs, kwargs), graph=True)
+            function = wrap(copy, policy)
+        elif is_module(model, "flax.linen"):
+            function = wrap(model, policy).apply
+            key = jax.random.key(0)
+            keywords = {"rngs": {"params": key}, "mutable": True, **kwargs}
+            if not (inputs and isinstance(inputs[0], Mapping) and "params" in inputs[0]):
+                for_init = {name: x for name, x in kwargs.items() if name not in ("rngs", "mutable")}
+                with recording(None):
+                    arguments = (model.init(key, *inputs, **for_init), *inputs)
+        else:
+            function = wrap(model, policy)
+        function(*arguments, **keywords)
+
+    with recording(findings):
+        jax.eval_shape(run)
+    return Explanation.of([finding.row for finding in findings])

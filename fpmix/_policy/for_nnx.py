@@ -1,0 +1,127 @@
+"""`wrap` for NNX modules."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from fpmix import _trees
+from fpmix._policy import subclass
+from fpmix._policy.call import call
+from fpmix.config import Policy
+from fpmix.config.explanation import Untouched
+from fpmix.config.rules import check_rules
+
+
+def wrap(module: nnx.Module, policy: Policy) -> nnx.Module:
+    """A new module that shares `module`'s variables, and so its ties to other modules."""
+    weights = _weights(module)
+    check_rules(policy.rules, [name for _, names in weights for name in names])
+    wrapped = nnx.clone(module, variables=False, graph=True)
+    object.__setattr__(wrapped, "__class__", _wrapped_type(subclass.unwrapped_type(module), policy))
+    if policy.param:
+        for variable, _ in weights:
+            variable.set_raw_value(policy.cast_to_param(variable.get_raw_value()))
+    return wrapped
+
+
+@functools.cache
+def _wrapped_type(base: Any, policy: Policy) -> type:
+    warned: set[Untouched] = set()
+
+    def run(module: nnx.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def as_written(copy: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # The copy's methods call each other as written, inside this one trace.
+            object.__setattr__(copy, "__class__", base)
+            return method(copy, *args, **kwargs)
+
+        return call_with_state(policy, as_written, (module, *args), kwargs, warned)
+
+    methods = subclass.own_methods(base, nnx.Module)
+    methods.pop("set_view", None)
+    members = {name: subclass.routed(method, run) for name, method in methods.items()}
+    return subclass.subclass(base, policy, members, _wrapped_type, pytree=base._pytree__is_pytree)
+
+
+def call_with_state(
+    policy: Policy, function: Callable[..., Any], args: Any, kwargs: Any, warned: set[Untouched]
+) -> Any:
+    """Runs `function` on copies of the NNX objects among its arguments, then applies what it changed.
+
+    The first argument holds the weights. Only changes are written back, so a model that changes
+    nothing may be closed over by a jitted function, as the plain one may.
+    """
+    leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=_is_node)
+    nodes = [leaf for leaf in leaves if _is_node(leaf)]
+    originals = _members(nodes)
+    weights = _weights(args[0])
+
+    def pure(*values: Any) -> tuple[Any, Any]:
+        copies = nnx.clone(nodes, graph=True)
+        members = _members(copies)
+        twins = {id(original): member for original, member in zip(originals, members, strict=True)}
+        for (variable, _), value in zip(weights, values, strict=True):
+            twins[id(variable)].set_raw_value(value)
+        before = [_contents(member) for member in members]
+
+        remaining = iter(copies)
+        new_args, new_kwargs = jax.tree.unflatten(structure, [next(remaining) if _is_node(x) else x for x in leaves])
+        output = function(*new_args, **new_kwargs)
+        changes = [
+            {key: value for key, value in _contents(member).items() if key not in old or old[key] is not value}
+            for member, old in zip(members, before, strict=True)
+        ]
+        return output, changes
+
+    values = [variable.get_raw_value() for variable, _ in weights]
+    output, changes = call(policy, pure, values, [names for _, names in weights], warned)
+    for original, changed in zip(originals, changes, strict=True):
+        for key, value in changed.items():
+            if isinstance(original, nnx.Param):
+                original.set_raw_value(_trees.cast_like(value, original.get_raw_value()))
+            elif isinstance(original, nnx.Variable):
+                original.set_raw_value(value)
+            else:
+                setattr(original, key, value)
+    return output
+
+
+def _is_node(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def _members(nodes: list[Any]) -> list[Any]:
+    return [node for _, node in nnx.iter_graph(nodes, graph=True) if _is_node(node)]
+
+
+def _contents(node: Any) -> dict[str, Any]:
+    if isinstance(node, nnx.Variable):
+        return {"value": node.get_raw_value()}
+    return {key: value for key, value in vars(node).items() if not str(key).startswith("_pytree__")}
+
+
+def _weights(root: Any) -> list[tuple[nnx.Variable, list[str]]]:
+    """Each floating-point parameter once, with all the paths that lead to it."""
+    found: dict[int, tuple[nnx.Variable, list[str]]] = {}
+    for path, variable in _walk(root, (), ()):
+        if isinstance(variable, nnx.Param) and _trees.is_float(variable.get_raw_value()):
+            found.setdefault(id(variable), (variable, []))[1].append("/".join(map(str, path)))
+    return list(found.values())
+
+
+def _walk(node: Any, path: tuple[Any, ...], ancestors: tuple[int, ...]) -> Iterator[tuple[Any, nnx.Variable]]:
+    """Unlike NNX's own iterators, this visits a shared node under each of its names."""
+    if isinstance(node, nnx.Variable):
+        yield path, node
+    elif id(node) not in ancestors:
+        children: Any = ()
+        if isinstance(node, nnx.Pytree):
+            children = _contents(node).items()
+        elif isinstance(node, Mapping):
+            children = node.items()
+        elif isinstance(node, list | tuple):
+            children = enumerate(node)
+        for key, child in children:
+            yield from _walk(child, (*path, key), (*ancestors, id(node)))

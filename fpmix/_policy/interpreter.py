@@ -1,0 +1,97 @@
+"""Re-interprets a jaxpr with its products narrowed and every type kept."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from fpmix._policy import custom_rules, jaxprs, origins, products
+from fpmix.config import Policy
+from fpmix.config.weights import Origins
+
+
+class Traced:
+    """A function of arrays as a jaxpr. Anything in its result that is no array is kept aside."""
+
+    def __init__(self, function: Callable[..., Any], arrays: Sequence[Any]) -> None:
+        def flat(*arguments: Any) -> list[Any]:
+            leaves, self._structure = jax.tree.flatten(function(*arguments))
+            self._static = [None if isinstance(x, jax.Array | np.ndarray) else x for x in leaves]
+            return [x for x, static in zip(leaves, self._static, strict=True) if static is None]
+
+        self.jaxpr = jax.make_jaxpr(flat)(*arrays)
+
+    def run(self, policy: Policy, inputs: Origins, arrays: Sequence[Any]) -> Any:
+        results = iter(evaluate(policy, self.jaxpr, inputs, *arrays))
+        return jax.tree.unflatten(self._structure, [next(results) if x is None else x for x in self._static])
+
+
+def narrowed(policy: Policy, function: Callable[..., Any], inputs: Origins, *arrays: Any) -> Any:
+    """`function(*arrays)` under the policy."""
+    return Traced(function, arrays).run(policy, inputs, arrays)
+
+
+def evaluate(policy: Policy, closed: Any, inputs: Origins, *arrays: Any) -> list[Any]:
+    jaxpr = jaxprs.opened(closed)
+    known = origins.trace(jaxpr, inputs)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxprs.consts(closed), *arrays], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    # Outside jit the values are real arrays, so each is dropped after its last use.
+    last_use = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, core.Var)}
+    kept = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
+    for eqn in jaxpr.eqns:
+        source = eqn.source_info
+        name_stack = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
+            results = _run(policy, eqn, origins.read(known, eqn.invars), [read(v) for v in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))
+        for v in eqn.invars:
+            if isinstance(v, core.Var) and last_use[v] is eqn and v not in kept:
+                values.pop(v, None)
+    return [read(v) for v in jaxpr.outvars]
+
+
+def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any]) -> Sequence[Any]:
+    name = eqn.primitive.name
+    if name in jaxprs.PRODUCTS:
+        verdict = products.judge(policy, eqn, operands)
+        return _bind(eqn, eqn.params, *arrays) if verdict.left_because else [products.run(eqn, verdict, *arrays)]
+    bodies = jaxprs.bodies(eqn) if jaxprs.holds_products(eqn) else None
+    if bodies is None:
+        return _bind(eqn, eqn.params, *arrays)
+    if name in ("custom_jvp_call", "custom_vjp_call"):
+        original = functools.partial(_bind, eqn, eqn.params)
+        primal = functools.partial(evaluate, policy, bodies[0][0], operands)
+        rebuild = custom_rules.with_jvp if name == "custom_jvp_call" else custom_rules.with_vjp
+        return rebuild(primal, original, functools.partial(narrowed, policy), operands)(*arrays)
+    if name == "shard_map":
+        # Its body can be traced only under its own mesh, which binding it again provides.
+        return jax.shard_map(
+            lambda *shards: tuple(evaluate(policy, bodies[0][0], operands, *shards)),
+            mesh=eqn.params["mesh"],
+            in_specs=tuple(eqn.params["in_specs"]),
+            out_specs=tuple(eqn.params["out_specs"]),
+            axis_names=eqn.params["newly_manual_axes"],
+            check_vma=eqn.params["check_vma"],
+        )(*arrays)
+    new = [_rewritten(body, policy, origins.select(operands, feeds)) for body, feeds in bodies]
+    return _bind(eqn, jaxprs.with_bodies(eqn, new), *arrays)
+
+
+def _bind(eqn: core.JaxprEqn, params: dict[str, Any], *arrays: Any) -> list[Any]:
+    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@jaxprs.memoized
+def _rewritten(body: Any, policy: Policy, inputs: Origins) -> Any:
+    """A body of the same types. It is cached because JAX caches compilations by a body's identity."""
+    avals = [v.aval for v in jaxprs.opened(body).invars]
+    new = jax.make_jaxpr(lambda *arrays: evaluate(policy, body, inputs, *arrays))(*avals)
+    return new if isinstance(body, core.ClosedJaxpr) else new.jaxpr

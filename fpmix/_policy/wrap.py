@@ -1,0 +1,78 @@
+"""`wrap`: a model that runs under a policy."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+
+from fpmix import _trees
+from fpmix._policy.call import call, path_name
+from fpmix.config import Policy
+from fpmix.config.explanation import Untouched
+
+Model = TypeVar("Model")
+
+
+def wrap(model: Model, policy: Policy | str) -> Model:
+    """Runs a model's matrix products and convolutions in the policy's precisions.
+
+    Everything else runs as written, on float32 parameters. `explain` lists what happens to each
+    product. Wrapping a wrapped module replaces its policy.
+
+    Args:
+        model: A linen module, an NNX module, or a function whose first argument is its parameters.
+            The result is of the same kind, with the same parameters. A wrapped NNX module shares
+            its variables with the original, and `policy.param` casts them in place.
+        policy: A `Policy`, or a string such as "fp16".
+    """
+    policy = Policy.parse(policy)
+    if is_module(model, "flax.linen"):
+        from fpmix._policy import for_linen
+
+        return cast(Model, for_linen.wrap(cast(Any, model), policy))
+    if is_module(model, "flax.nnx"):
+        from fpmix._policy import for_nnx
+
+        return cast(Model, for_nnx.wrap(cast(Any, model), policy))
+    if is_module(model, "torch.nn"):
+        raise TypeError("fpmix.wrap is for JAX. For a torch module, use fpmix_torch.wrap.")
+    if isinstance(model, type) or not callable(model):
+        raise TypeError(
+            f"model must be an instance of a linen or NNX module, or a function of (params, ...), not {model!r}."
+        )
+    return cast(Model, _wrap_function(model, policy))
+
+
+def is_module(model: Any, package: str) -> bool:
+    """Whether `model` is a `Module` of that package, which is not imported just to ask."""
+    return package in sys.modules and isinstance(model, sys.modules[package].Module)
+
+
+def _wrap_function(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+    warned: set[Untouched] = set()
+
+    @functools.wraps(function, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not args:
+            raise TypeError("a wrapped function takes its parameters as the first positional argument.")
+        if _trees.has_nnx_nodes(args[0]):
+            from fpmix._policy import for_nnx
+
+            return for_nnx.call_with_state(policy, function, args, kwargs, warned)
+
+        keyed, structure = jax.tree.flatten_with_path(args[0])
+        weights = {keys: leaf for keys, leaf in keyed if _trees.is_float(leaf)}
+
+        def pure(*values: Any) -> tuple[Any, None]:
+            remaining = iter(values)
+            params = jax.tree.unflatten(
+                structure, [next(remaining) if keys in weights else leaf for keys, leaf in keyed]
+            )
+            return function(params, *args[1:], **kwargs), None
+
+        names = [(path_name(keys) or "params",) for keys in weights]
+        return call(policy, pure, list(weights.values()), names, warned)[0]
+
+    return wrapped

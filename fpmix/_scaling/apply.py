@@ -1,0 +1,51 @@
+"""`apply_gradients`: one optimizer step, skipped whole on overflow."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fpmix import _trees
+from fpmix._scaling import handoff, nesting
+from fpmix._scaling.scaler import unless
+from fpmix._scaling.state import scaler_state
+from fpmix_kernels.scale_rule import ScalerState
+
+
+def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+    """Runs `tx.update` and adds the updates to `params`. Returns `(params, opt_state)`, dtypes kept.
+
+    If `tx` has a loss scaler and the gradients overflow, only the scaler's state changes.
+    `extra_args` go to `tx.update`.
+    """
+    handoff.check_transform(tx, "tx")
+
+    def step(**message: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grads, opt_state, params, **extra_args, **message)
+        new_params = jax.tree.map(_add, params, updates, is_leaf=lambda x: x is None)
+        return new_params, _trees.cast_like(state, opt_state)
+
+    if not _trees.find(opt_state, ScalerState):
+        return step()
+    state = scaler_state(opt_state)
+    scaler = nesting.find_scaler(tx, grads, opt_state, params, extra_args)
+    nesting.check_downstream(scaler, opt_state, params)
+    state = scaler.check(grads, state)
+    # With the addition inside the branch, XLA updates each weight in place and keeps no updates.
+    message = {handoff.KEY: handoff.Checked(state.grad_norm)}
+    new_params, new_state = unless(state.found_inf, lambda: step(**message), lambda: (params, opt_state))
+    return new_params, _trees.replace(new_state, ScalerState, state)
+
+
+def steps_taken(opt_state: Any) -> Any:
+    """1 if the step that gave `opt_state` was applied, 0 if it was skipped."""
+    if not _trees.find(opt_state, ScalerState):
+        return 1
+    return jnp.where(scaler_state(opt_state).found_inf, 0, 1)
+
+
+def _add(param: Any, update: Any) -> Any:
+    if param is None or update is None or jax.typeof(update).dtype == jax.float0:
+        return param
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.asarray(param + update).astype(jax.typeof(param).dtype)

@@ -1,0 +1,61 @@
+"""Refuses arrangements of transforms that would freeze training or pass on wrong gradients."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fpmix import _trees
+from fpmix._policy.masters import MasterState
+from fpmix._scaling import handoff
+from fpmix._scaling.scaler import Scaler
+from fpmix_kernels.scale_rule import ScalerState
+
+_CLIP_THE_SUM = "fpmix.dynamic_scale(optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), adamw), k))"
+_FIRST = "tx = optax.chain(fpmix.dynamic_scale(), everything_else)"
+
+
+def find_scaler(tx: Any, grads: Any, opt_state: Any, params: Any, extra_args: dict[str, Any]) -> Scaler:
+    """The settings of the scaler in `tx`, once it is known to see all the gradients, untouched."""
+    if _trees.find(_trees.find(opt_state, optax.MultiStepsState), ScalerState):
+        raise ValueError(
+            "the loss scaler is inside optax.MultiSteps, where one overflow would poison the sum for good. "
+            "Put it outside:\n    tx = fpmix.dynamic_scale(optax.MultiSteps(optimizer, k))"
+        )
+    if _trees.find(_trees.find(opt_state, optax.MaskedState), ScalerState):
+        raise ValueError(
+            "the loss scaler is inside optax.partition or optax.masked, so the other parameters would get "
+            "scaled gradients. Put it ahead:\n    tx = optax.chain(fpmix.dynamic_scale(), optax.partition(...))"
+        )
+    try:
+        if handoff.takes_extra_args(tx):
+            tx.update(grads, opt_state, params, **extra_args, **{handoff.KEY: handoff.Probe()})
+    except handoff.Found as found:
+        given, seen = jax.tree.leaves(grads), jax.tree.leaves(found.grads)
+        if len(given) != len(seen) or any(a is not b for a, b in zip(given, seen, strict=True)):
+            raise ValueError(
+                "a transform ahead of the loss scaler changes the gradients while they are still scaled. "
+                f"Put the scaler first, and clip with its max_norm:\n    {_FIRST}"
+            ) from None
+        return found.scaler
+    raise ValueError(
+        "opt_state holds a loss scaler that tx does not reach: either the state is another transform's, or a "
+        f"transform around the scaler drops extra arguments. Put the scaler outermost:\n    {_FIRST}"
+    )
+
+
+def check_downstream(scaler: Scaler, opt_state: Any, params: Any) -> None:
+    """Checks the transforms that come after the scaler, by their state."""
+    if scaler.max_norm is not None and _trees.find(opt_state, optax.MultiStepsState):
+        raise ValueError(
+            "max_norm ahead of optax.MultiSteps would clip each microbatch, not their sum. "
+            f"Clip inside instead:\n    tx = {_CLIP_THE_SUM}"
+        )
+    has_fp16 = any(getattr(p, "dtype", None) == jnp.float16 for p in jax.tree.leaves(params))
+    if has_fp16 and not _trees.find(opt_state, MasterState):
+        raise ValueError(
+            "fp16 parameters would lose small updates, and the optimizer's state would underflow. "
+            "Keep float32 masters:\n"
+            '    tx = optax.chain(fpmix.dynamic_scale(), fpmix.with_policy(optimizer, "fp16"))'
+        )

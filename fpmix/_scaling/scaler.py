@@ -1,0 +1,71 @@
+"""One scaler's settings, and its three jobs: check the gradients, unscale them, move the scale."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fpmix._ops import scaling as ops
+from fpmix._ops.leaves import Leaves
+from fpmix._ops.native import varying_axes
+from fpmix_kernels.portable import scaling as portable
+from fpmix_kernels.scale_rule import ScalerState, ScaleRule
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaler:
+    rule: ScaleRule
+    max_norm: float | jax.Array | None
+    axis_names: tuple[Hashable, ...]
+
+    def check(self, grads: Any, state: ScalerState) -> ScalerState:
+        """The state after this step, whose `found_inf` and `grad_norm` all devices agree on."""
+        arrays = Leaves(grads).arrays
+        untyped = frozenset(a for a in self.axis_names if a not in varying_axes(jax.lax.axis_index(a)))
+        if untyped and self.max_norm is not None:
+            raise ValueError(
+                f"max_norm cannot tell whether the devices along {set(untyped)} hold copies or parts of the "
+                "gradients. If they are copies, as after pmean, leave out axis_name. If they are parts, "
+                "use jax.shard_map with check_vma=True."
+            )
+        # Along an axis on which the scale itself varies, each device trains a model of its own.
+        apart = varying_axes(state.loss_scale) - set(self.axis_names)
+
+        flags, norms = [], []
+        for axes, members in ops.group_by_axes(arrays, lambda x: varying_axes(x) - apart | untyped).items():
+            found_inf, norm = ops.measure([arrays[i] for i in members], state.loss_scale)
+            if axes:
+                found_inf, norm = _across(tuple(sorted(axes, key=str)), found_inf, norm)
+            flags.append(found_inf)
+            norms.append(norm)
+        found_inf, norm = portable.merge(jnp, flags, norms)
+        return ops.update_scale(state._replace(grad_norm=norm), found_inf, self.rule)
+
+    def unscale(self, grads: Any, scale: jax.Array, norm: jax.Array) -> Any:
+        """Unscales and clips in plain operations, which XLA fuses into the optimizer's own pass."""
+        leaves = Leaves(grads)
+        arrays = portable.unscale(jnp, leaves.arrays, scale, None, None)
+        if self.max_norm is not None:
+            factor = portable.clip_factor(jnp, norm, jnp.asarray(self.max_norm, jnp.float32))
+            arrays = [portable.scaled(jnp, x, factor) for x in arrays]
+        return leaves.rebuild(arrays)
+
+
+def _across(axes: tuple[Hashable, ...], found_inf: jax.Array, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def total(x: jax.Array) -> jax.Array:
+        return jax.lax.psum(x, axes)
+
+    def largest(x: jax.Array) -> jax.Array:
+        return jax.lax.pmax(jax.lax.stop_gradient(x), axes)
+
+    return total(found_inf.astype(jnp.int32)) > 0, portable.merged_norm(jnp, norm, largest, total)
+
+
+def unless(skip: jax.Array, step: Callable[[], Any], skipped: Callable[[], Any]) -> Any:
+    """`skipped()` if `skip`, else `step()`. Only one of them runs."""
+    if isinstance(skip, jax.core.Tracer):
+        return jax.lax.cond(skip, skipped, step)
+    # Outside jit, cond would compile the whole optimizer again at every step.
+    return skipped() if skip else step()

@@ -1,0 +1,23 @@
+"""linen's `TrainState`, stepped by `apply_gradients`."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training import train_state
+
+from fpmix._scaling.apply import apply_gradients, steps_taken
+
+
+class TrainState(train_state.TrainState):
+    """Flax's `TrainState` with exact skips: on overflow, only the scaler's state changes."""
+
+    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
+        """The state after one step. `kwargs` replace other fields, whether or not it is skipped."""
+        if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:
+            raise ValueError(
+                "Flax's FP8 layers keep their state in the gradients, where loss scaling corrupts it. "
+                "Use plain layers under fpmix.wrap instead."
+            )
+        params, opt_state = apply_gradients(self.tx, grads, self.opt_state, self.params)
+        return self.replace(step=self.step + steps_taken(opt_state), params=params, opt_state=opt_state, **kwargs)

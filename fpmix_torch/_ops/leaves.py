@@ -1,0 +1,114 @@
+"""Takes the gradients out of a list or tree as real, strided tensors, and puts results back."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from fpmix_torch._ops.native import TYPES
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+class Leaves:
+    """`tensors` holds views of a tree's floating-point values; `None` and integers are left out."""
+
+    def __init__(self, tree: Any, argument: str = "grads") -> None:
+        self.tree = tree = list(tree) if isinstance(tree, Iterator) else tree
+        # The usual case, a list of ordinary gradients, skips all the work below.
+        self._simple = type(tree) is list and all(
+            type(x) is Tensor and x.dtype in TYPES and x.layout is torch.strided for x in tree
+        )
+        if self._simple:
+            self.leaves = self.tensors = tree
+            self.positions: Sequence[int] = range(len(tree))
+            return
+        self.leaves, self._structure = pytree.tree_flatten(tree)
+        self.positions = [i for i, x in enumerate(self.leaves) if _is_gradient(x, f"{argument}[{i}]")]
+        self._sources = [_canonical(self.leaves[i]) for i in self.positions]
+        self.tensors = [_values(x) for x in self._sources]
+
+    def rebuild(self, tensors: list[Tensor]) -> Any:
+        """The tree, with `tensors` in place of its own."""
+        if self._simple:
+            return tensors
+        leaves = list(self.leaves)
+        for position, source, values in zip(self.positions, self._sources, tensors, strict=True):
+            if source.is_complex():
+                values = torch.view_as_complex(values.contiguous())
+            if source.is_sparse:
+                values = torch.sparse_coo_tensor(
+                    source.indices(), values, source.shape, is_coalesced=True, check_invariants=False
+                )
+            leaves[position] = values
+        return pytree.tree_unflatten(leaves, self._structure)
+
+    def commit(self) -> None:
+        """Passes writes to `tensors` on to those leaves that they are no views of."""
+        if not self._simple:
+            for position, source in zip(self.positions, self._sources, strict=True):
+                if source is not self.leaves[position]:
+                    self.leaves[position].copy_(source)
+
+    def matching(self, tree: Any, argument: str) -> "Leaves":
+        """The leaves of `add_to` or `out`, once they are known to fit these."""
+        other = Leaves(tree, argument)
+        if list(other.positions) != list(self.positions) or _keys(other.tree) != _keys(self.tree):
+            raise ValueError(
+                f"{argument} must have the structure of grads, with floating-point tensors in the same places "
+                "and dict keys in the same order."
+            )
+        for i, mine, theirs in zip(self.positions, self.tensors, other.tensors, strict=True):
+            grad, given = self.leaves[i], other.leaves[i]
+            if (grad.is_sparse or given.is_sparse) and not (argument == "out" and given is grad):
+                raise ValueError(f"{argument}[{i}] cannot go with a sparse tensor. Use to_dense() on both.")
+            if _signature(grad, mine) != _signature(given, theirs):
+                raise ValueError(
+                    f"{argument}[{i}] is {_describe(given)}, but its gradient is {_describe(grad)}. "
+                    "Give it the gradient's shape, device and unscaled dtype."
+                )
+        return other
+
+
+def _keys(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return [(key, _keys(value)) for key, value in tree.items()]
+    return [_keys(x) for x in tree] if isinstance(tree, list | tuple) else None
+
+
+def _signature(leaf: Tensor, values: Tensor) -> tuple[Any, ...]:
+    return leaf.shape, leaf.device, leaf.is_complex(), values.dtype == torch.float64
+
+
+def _describe(x: Tensor) -> str:
+    return f"{x.dtype} {tuple(x.shape)} on {x.device}"
+
+
+def _is_gradient(x: Any, name: str) -> bool:
+    if x is None:
+        return False
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is {type(x).__name__}, not a tensor or None.")
+    if not (x.is_floating_point() or x.is_complex()):
+        return False
+    if x.dtype not in TYPES and x.dtype not in (torch.complex64, torch.complex128):
+        raise TypeError(f"{name} has dtype {x.dtype}. Cast it to float32, float16 or bfloat16.")
+    if x.layout not in (torch.strided, torch.sparse_coo):
+        raise TypeError(f"{name} has layout {x.layout}. Convert it with to_dense() or to_sparse_coo().")
+    if type(x) not in _PLAIN and hasattr(x, "device_mesh"):
+        raise TypeError(f"{name} is a DTensor, whose ranks fpmix would not keep in step. Use DDP instead of FSDP2.")
+    return True
+
+
+def _canonical(x: Tensor) -> Tensor:
+    """`x` with each value stored once and as it reads: overflow and norm are judged on the values."""
+    if x.is_sparse:
+        return x if x.is_coalesced() else x.coalesce()
+    return x.resolve_conj() if x.is_complex() and x.is_conj() else x
+
+
+def _values(x: Tensor) -> Tensor:
+    x = x.values() if x.is_sparse else x
+    return torch.view_as_real(x) if x.is_complex() else x

@@ -1,0 +1,150 @@
+"""`unscale`, `unscale_` and `update_scale` for torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpmix_kernels import scale_rule
+from fpmix_kernels.portable import scaling as portable
+from fpmix_kernels.scale_rule import COUNTERS, STATE_DTYPES, ScalerState, ScaleRule
+from fpmix_torch._ops import layout, native, native_scaling
+from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops.leaves import Leaves
+
+Tensors = list[Tensor]
+
+
+def unscale(
+    grads: Any, scale: Any, *, add_to: Any = None, add_scale: Any = 1.0, backend: str | None = None
+) -> tuple[Any, Tensor, Tensor]:
+    """Computes `grads / scale + add_to / add_scale` over a whole list or tree, in one pass.
+
+    Half-precision tensors come back as float32; `None` and integer tensors pass through.
+
+    Returns:
+        The new tensors, whether any of their values is non-finite, and their L2 norm.
+    """
+    leaves = Leaves(grads)
+    results = list(leaves.tensors)
+
+    def run(members: Any, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor) -> Any:
+        differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in (*grads, *add_to, scale, add_scale))
+        obstacle = "it has no derivative; call it under torch.no_grad()" if differentiated else None
+        if native.is_chosen(backend, scale.device.type, obstacle):
+            tensors, *verdict = native_scaling.unscale(grads, scale, add_to, add_scale)
+        else:
+            tensors = portable.unscale(xp, grads, scale, add_to or None, add_scale)
+            verdict = list(portable.measure(xp, tensors, scale))
+        for i, tensor in zip(members, tensors, strict=True):
+            results[i] = tensor
+        return verdict
+
+    found_inf, norm = _on_each_device(run, leaves, scale, add_to, add_scale)
+    return leaves.rebuild(results), found_inf, norm
+
+
+def unscale_(
+    grads: Any, scale: Any, *, add_to: Any = None, add_scale: Any = 1.0, out: Any = None, backend: str | None = None
+) -> tuple[Any, Tensor, Tensor]:
+    """`unscale` in place, or into the tensors of `out`. Returns those, the flag and the norm.
+
+    What is written must be float32, or bfloat16, which is rounded: float16 would underflow. To
+    accumulate, pass the same tensors as `add_to` and `out`.
+    """
+    with torch.no_grad():
+        leaves = Leaves(grads)
+        targets = leaves if out is None else leaves.matching(out, "out")
+        if torch.float16 in [x.dtype for x in targets.tensors]:
+            raise TypeError(
+                "unscaling into float16 would flush small gradients to zero. "
+                "Pass float32 tensors as out=, or use unscale."
+            )
+        if (out is not None or add_to is not None) and any(map(layout.is_expanded, targets.tensors)):
+            raise ValueError("an expanded tensor cannot hold the result. Make it contiguous() first.")
+
+        def run(members: Any, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor) -> Any:
+            written = grads if out is None else [targets.tensors[i] for i in members]
+            if native.is_chosen(backend, scale.device.type):
+                return native_scaling.unscale_(written, [] if out is None else grads, scale, add_to, add_scale)
+            results = portable.unscale(xp, grads, scale, add_to or None, add_scale)
+            for target, result in zip(written, results, strict=True):
+                layout.write(target, result)
+            return portable.measure(xp, written, scale)
+
+        found_inf, norm = _on_each_device(run, leaves, scale, add_to, add_scale)
+        targets.commit()
+    return targets.tree, found_inf, norm
+
+
+def measure(grads: Tensors) -> tuple[Tensor, Tensor]:
+    """Whether any value is non-finite, and the L2 norm of all, for one read and no write."""
+
+    def run(members: Any, grads: Tensors, one: Tensor, *_: Any) -> Any:
+        if native.is_chosen(None, one.device.type):
+            return native_scaling.unscale_([], grads, one, [], one)
+        return portable.measure(xp, grads, one)
+
+    with torch.no_grad():
+        return _on_each_device(run, Leaves(grads), 1.0, None, 1.0)
+
+
+def merge(verdicts: list[Any]) -> tuple[Tensor, Tensor]:
+    """One flag and norm from several pairs of them, on the first pair's device."""
+    device = verdicts[0][0].device
+    return portable.merge(xp, [v[0].to(device) for v in verdicts], [v[1].to(device) for v in verdicts])
+
+
+def update_scale(state: ScalerState, found_inf: Any, rule: ScaleRule, *, backend: str | None = None) -> ScalerState:
+    """The state after a step that was clean, or skipped if `found_inf`. `grad_norm` is kept."""
+    arguments = scale_rule.kernel_arguments(rule)
+    scale_rule.check_state(state)
+    state = as_tensors(state, state.loss_scale.device if isinstance(state.loss_scale, Tensor) else "cpu")
+    device = state.loss_scale.device
+    found_inf = _as_scalar("found_inf", found_inf, torch.bool, device)
+    if not native.is_chosen(backend, device.type):
+        return portable.update_scale(xp, state, found_inf, **arguments)
+    counters = torch.stack([getattr(state, name) for name in COUNTERS])
+    scale, counters = native_scaling.update_scale(state.loss_scale, counters, found_inf, *arguments.values())
+    return state._replace(loss_scale=scale, found_inf=found_inf, **dict(zip(COUNTERS, counters.unbind(), strict=True)))
+
+
+def as_tensors(state: ScalerState, device: Any) -> ScalerState:
+    fields = zip(ScalerState._fields, state, STATE_DTYPES, strict=True)
+    return ScalerState(*[_as_scalar(name, x, getattr(torch, dtype), device) for name, x, dtype in fields])
+
+
+def _as_scalar(name: str, value: Any, dtype: torch.dtype, device: Any) -> Tensor:
+    if isinstance(value, int | float):
+        return torch.full((), value, dtype=dtype, device=device)
+    value = torch.as_tensor(value, dtype=dtype, device=device)
+    if value.numel() != 1:
+        raise ValueError(f"{name} must be a scalar, not of shape {tuple(value.shape)}. For a batch, use vmap.")
+    return value.reshape(()) if value.ndim else value
+
+
+def _as_scale(name: str, value: Any, device: torch.device) -> Tensor:
+    value = value if isinstance(value, Tensor) else scale_rule.as_divisor(name, value)
+    return _as_scalar(name, value, torch.float32, device)
+
+
+def _on_each_device(
+    run: Callable[..., Any], leaves: Leaves, scale: Any, add_to: Any, add_scale: Any
+) -> tuple[Tensor, Tensor]:
+    """Calls `run(positions, grads, scale, add_to, add_scale)` per device, and merges what it returns."""
+    scale_rule.check_add_scale(add_to, add_scale)
+    grads = leaves.tensors
+    addends = [] if add_to is None else leaves.matching(add_to, "add_to").tensors
+    groups: dict[torch.device, Any] = {}
+    if all([g.is_cpu for g in grads]):
+        groups[torch.device("cpu")] = range(len(grads))
+    else:
+        for i, grad in enumerate(grads):
+            groups.setdefault(grad.device, []).append(i)
+    verdicts = []
+    for device, members in groups.items():
+        scales = _as_scale("scale", scale, device), _as_scale("add_scale", add_scale, device)
+        chosen = [[tensors[i] for i in members] if tensors else [] for tensors in (grads, addends)]
+        verdicts.append(run(members, chosen[0], scales[0], chosen[1], scales[1]))
+    return merge(verdicts)

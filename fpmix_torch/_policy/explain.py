@@ -1,0 +1,34 @@
+"""`explain`: what a policy does to a module."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fpmix.config import Policy
+from fpmix.config.explanation import Explanation
+from fpmix_torch._policy.wrap import check, install
+
+
+def explain(model: nn.Module, policy: Policy | str, /, *inputs: Any, **kwargs: Any) -> Explanation:
+    """Lists every product with its weight's path, shape, precision and rule, and what is left alone.
+
+    It runs `model(*inputs, **kwargs)` once. The model, its buffers and the random generators are
+    left as they were. The result prints as a table.
+    """
+    policy = check(model, policy)
+    tensors = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    tensors |= policy.cast_to_param(dict(model.named_parameters()))
+    devices = {x.device for x in tensors.values() if x.is_cuda}
+    forwards = {module: vars(module).get("forward") for module in model.modules()}
+    try:
+        wrapping = install(model, policy)
+        wrapping.rows = []
+        with torch.no_grad(), torch.random.fork_rng(devices):
+            torch.func.functional_call(model, tensors, inputs, kwargs)
+    finally:
+        for module, forward in forwards.items():
+            vars(module).pop("forward", None)
+            if forward is not None:
+                module.forward = forward
+    return Explanation.of(wrapping.rows)

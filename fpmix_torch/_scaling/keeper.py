@@ -1,0 +1,88 @@
+"""The scale, its counters and its rule: what all of torch's scalers are built on."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fpmix.config import scaler_dict
+from fpmix_kernels import scale_rule
+from fpmix_kernels.portable import scaling as portable
+from fpmix_kernels.scale_rule import ScalerState, ScaleRule
+from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops import scaling as ops
+
+_SKIPS_BEFORE_WARNING = 100
+
+
+class Keeper:
+    """Its state lies on the device of the first tensor that it scales, and changes in place."""
+
+    def __init__(self, rule: ScaleRule) -> None:
+        self.rule = rule
+        self.state = ops.as_tensors(scale_rule.initial_state(rule), "cpu")
+        self.placed = False
+        self._warned = False
+
+    def place(self, device: Any) -> None:
+        self.state = ops.as_tensors(self.state, device)
+        self.placed = True
+
+    def scaled(self, x: Tensor) -> Tensor:
+        if not (x.is_floating_point() or x.is_complex()):
+            raise TypeError(f"only floating-point tensors can be scaled, not {x.dtype}.")
+        return portable.scaled(xp, x, self.scale_for(x))
+
+    def scale_for(self, x: Tensor) -> Tensor:
+        if not self.placed:
+            self.place(x.device)
+        return self.state.loss_scale.to(x.device, non_blocking=not x.is_cpu)
+
+    def update(self, found_inf: Tensor, norm: Tensor, *, new_scale: Any = None, may_sync: bool = True) -> None:
+        """Records a step. With `new_scale`, that replaces the rule's move."""
+        state = ops.update_scale(self.state._replace(grad_norm=norm), found_inf, self.rule)
+        if new_scale is not None:
+            trackers = {name: getattr(self.state, name) for name in ("growth_tracker", "hysteresis_tracker")}
+            state = state._replace(loss_scale=new_scale, **trackers)
+        self.assign(state)
+        if may_sync and not self._warned and self.state.consecutive_skips.item() >= _SKIPS_BEFORE_WARNING:
+            self._warned = True
+            warnings.warn(
+                f"{_SKIPS_BEFORE_WARNING} steps in a row were skipped for non-finite gradients, and the scale is "
+                f"{self.state.loss_scale.item():g}. Either the loss itself is inf or NaN, or the gradients "
+                f"overflow even so: check the loss, or lower min_scale (now {self.rule.min_scale:g}).",
+                stacklevel=3,
+            )
+
+    def assign(self, state: ScalerState) -> None:
+        for old, new in zip(self.state, ops.as_tensors(state, self.state.loss_scale.device), strict=True):
+            old.copy_(new)
+
+    def state_dict(self) -> dict[str, Any]:
+        return scaler_dict.to_dict(self.state, self.rule)
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        state, self.rule = scaler_dict.from_dict(saved, self.rule)
+        self.assign(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as plain values, which load on any device and in any later version."""
+        return Keeper, (ScaleRule(),), self.state_dict()
+
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+        self.load_state_dict(saved)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tensors: Any) -> Any:
+    """`function` over a tensor or any nesting of them. Other iterables than these become lists."""
+    if isinstance(tensors, Tensor):
+        return function(tensors)
+    if isinstance(tensors, Mapping):
+        return {key: map_tensors(function, value) for key, value in tensors.items()}
+    if not isinstance(tensors, Iterable) or isinstance(tensors, str | bytes):
+        raise ValueError(f"expected a tensor or an iterable of tensors, not {type(tensors).__name__}.")
+    results = [map_tensors(function, x) for x in tensors]
+    if isinstance(tensors, tuple):
+        return getattr(type(tensors), "_make", tuple)(results)
+    return results

@@ -1,0 +1,94 @@
+"""Unscales each optimizer's gradients, and remembers until the step's end which ones are done."""
+
+import dataclasses
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpmix_torch._ops import scaling as ops
+
+
+@dataclasses.dataclass
+class Entry:
+    """One optimizer's part in the current step."""
+
+    params: list[Tensor]
+    """Those that had a gradient."""
+    found_inf: Tensor
+    norm: Tensor
+    own_norm: Tensor
+    """The norm without the gradients that an earlier entry has counted."""
+    stepped: bool = False
+    backwards: int = 0
+    stamps: list[tuple[Any, int] | None] = dataclasses.field(default_factory=list)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}
+        self._backwards = 0
+
+    def count_backward(self, _: Tensor) -> None:
+        """A hook for scaled losses."""
+        self._backwards += 1
+
+    def unscale(self, optimizer: Any, scale: Tensor, weights: Mapping[Tensor, Tensor] | None = None) -> Entry:
+        """`weights` maps a master to the half-precision weight that holds its scaled gradient."""
+        weights = weights or {}
+        params = [p for p in parameters(optimizer) if weights.get(p, p).grad is not None]
+        done = self._already_unscaled(params) if self.entries else {}
+        fresh = [p for p in params if p not in done] if done else params
+        grads: list[Any] = [weights.get(p, p).grad for p in fresh]
+        out = None
+        if weights:
+            grads = [g.float() if g.is_sparse and p in weights else g for p, g in zip(fresh, grads, strict=True)]
+            out = [
+                torch.empty_like(p) if p in weights and not g.is_sparse else g
+                for p, g in zip(fresh, grads, strict=True)
+            ]
+        if torch.float16 in [g.dtype for g in out or grads]:
+            raise ValueError(
+                "this optimizer has fp16 parameters, whose unscaled gradients would underflow. Keep the "
+                "parameters in float32, or let fpmix_torch.configure(model, optimizer) keep float32 masters."
+            )
+        unscaled, found_inf, norm = ops.unscale_(grads, scale, out=out)
+        if weights:
+            for p, grad in zip(fresh, unscaled, strict=True):
+                p.grad = grad
+
+        entry = Entry(params, found_inf, norm, norm)
+        if done:
+            # The earlier flags count too: clipping by value may have hidden an overflow since.
+            earlier = [(e.found_inf, torch.zeros_like(norm)) for e in {id(e): e for e in done.values()}.values()]
+            again = ops.measure([p.grad for p in done if p.grad is not None])
+            entry.found_inf, entry.norm = ops.merge([(found_inf, norm), again, *earlier])
+        self.entries[id(optimizer)] = entry
+        self.stamp(entry)
+        return entry
+
+    def stamp(self, entry: Entry) -> None:
+        """Notes the entry's gradients as they now are, to tell later whether backward has added to them."""
+        entry.backwards = self._backwards
+        grads = [p.grad for p in entry.params]
+        entry.stamps = [None if g is None else (weakref.ref(g), g._version) for g in grads]
+
+    def _already_unscaled(self, params: list[Tensor]) -> dict[Tensor, Entry]:
+        wanted = set(params)
+        done = {}
+        for entry in self.entries.values():
+            for p, stamp in zip(entry.params, entry.stamps, strict=True):
+                if p in wanted and p.grad is not None:
+                    untouched = stamp is not None and stamp[0]() is p.grad and stamp[1] == p.grad._version
+                    if untouched or entry.backwards == self._backwards:
+                        done[p] = entry
+        return done
+
+
+def parameters(optimizer: Any) -> list[Tensor]:
+    """Each of the optimizer's parameters, once."""
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}. For bare tensors, use TensorScaler.")
+    return list({id(p): p for group in optimizer.param_groups for p in group["params"]}.values())

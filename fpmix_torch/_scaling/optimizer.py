@@ -1,0 +1,149 @@
+"""The optimizer that `configure` returns."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpmix.config import scaler_dict
+from fpmix_kernels import scale_rule
+from fpmix_torch._scaling.grad_scaler import GradScaler
+from fpmix_torch._scaling.ledger import parameters
+from fpmix_torch._scaling.masters import Masters
+
+
+def _forwarded(name: str) -> Any:
+    return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
+
+
+class ScaledOptimizer(torch.optim.Optimizer):
+    """An optimizer with a loss scaler inside, and float32 masters for half-precision weights.
+
+    It shares its groups and state with the optimizer that it wraps.
+    """
+
+    defaults = _forwarded("defaults")
+    state = _forwarded("state")
+    param_groups = _forwarded("param_groups")
+    _optimizer_state_dict_pre_hooks = _forwarded("_optimizer_state_dict_pre_hooks")
+    _optimizer_state_dict_post_hooks = _forwarded("_optimizer_state_dict_post_hooks")
+    _optimizer_load_state_dict_pre_hooks = _forwarded("_optimizer_load_state_dict_pre_hooks")
+    _optimizer_load_state_dict_post_hooks = _forwarded("_optimizer_load_state_dict_post_hooks")
+
+    def __init__(self, inner: torch.optim.Optimizer, scaler: GradScaler, soon_half: Collection[Tensor]) -> None:
+        self.__setstate__({"_inner": inner, "_scaler": scaler, "_masters": Masters()})
+        for group in self.param_groups:
+            self._masters.adopt(inner, group, soon_half)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_inner": self._inner, "_scaler": self._scaler, "_masters": self._masters}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._inner: torch.optim.Optimizer = state["_inner"]
+        self._scaler: GradScaler = state["_scaler"]
+        self._masters: Masters = state["_masters"]
+        self._loss_was_scaled = self._unscaled = False
+        self._optimizer_step_pre_hooks = OrderedDict()
+        self._optimizer_step_post_hooks = OrderedDict()
+        self._patch_step_function()
+
+    def scale_loss(self, loss: Any) -> Any:
+        """The loss times the current scale."""
+        if self._unscaled:
+            raise RuntimeError("the gradients are already unscaled. Call step() or zero_grad() before more backward.")
+        self._loss_was_scaled = True
+        return self._scaler.scale(loss)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """`loss.backward(**kwargs)`, on the scaled loss. Gradients accumulate until `step`."""
+        self.scale_loss(loss).backward(**kwargs)
+
+    def unscale_grad(self) -> None:
+        """Gives each parameter its true gradient, in float32. Calling it again does nothing."""
+        if self._unscaled:
+            return
+        weights = self._masters.weights
+        if not self._loss_was_scaled:
+            if self._scaler.get_scale() != 1 and any(weights.get(p, p).grad is not None for p in parameters(self)):
+                raise RuntimeError(
+                    "these gradients are not scaled. Call optimizer.backward(loss), not loss.backward()."
+                )
+            self._scaler._keeper.placed = True
+        self._scaler._unscale(self._inner, weights)
+        self._masters.share_gradients()
+        self._unscaled = True
+
+    def clip_grad_by_norm(self, max_norm: float) -> Tensor:
+        """Clips the true gradients to an L2 norm. Returns their norm before clipping."""
+        max_norm = scale_rule.as_max_norm(max_norm)
+        self.unscale_grad()
+        return self._scaler.clip_grad_norm_(self._inner, max_norm)
+
+    def clip_grad_by_value(self, clip_value: float) -> None:
+        """Clamps the true gradients to ±`clip_value`. A step that overflowed is still skipped."""
+        if not scale_rule.as_number("clip_value", clip_value) > 0:
+            raise ValueError(f"clip_value must be above 0, not {clip_value}.")
+        self.unscale_grad()
+        for p in parameters(self):
+            if p.grad is not None:
+                (p.grad._values() if p.grad.is_sparse else p.grad.detach()).clamp_(-clip_value, clip_value)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps unless a gradient is non-finite, then updates the scale.
+
+        A closure is called once, first, and must use `backward`.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.unscale_grad()
+        self._masters.pull()
+        self._scaler.step(self._inner)
+        self._masters.push()
+        self._scaler.update()
+        self._masters.release_gradients()
+        self._loss_was_scaled = self._unscaled = False
+        return loss
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self._scaler.step_was_skipped
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._unscaled:
+            # The step is being abandoned. The scale must still learn of an overflow.
+            self._scaler.update()
+            self._masters.release_gradients()
+            self._loss_was_scaled = self._unscaled = False
+        self._inner.zero_grad(set_to_none)
+        for weight in self._masters.weights.values():
+            if weight.grad is not None:
+                weight.grad = None if set_to_none else weight.grad.detach().zero_()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._inner.add_param_group(param_group)
+        if not set(self.param_groups[-1]["params"]).isdisjoint(self._masters.weights.values()):
+            self.param_groups.pop()
+            raise ValueError("some parameters appear in more than one parameter group")
+        self._masters.adopt(self._inner, self.param_groups[-1])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The wrapped optimizer's dict, plus "scaler" and "masters"."""
+        masters = self._masters.state_dict(parameters(self))
+        return {**self._inner.state_dict(), "scaler": self._scaler.state_dict(), "masters": masters}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads what `state_dict` gave, or a plain optimizer's dict, which leaves the scaler as it is."""
+        rest = dict(state_dict)
+        scaler, masters = rest.pop("scaler", None), rest.pop("masters", None)
+        if scaler is not None:
+            scaler_dict.from_dict(scaler, self._scaler._keeper.rule)
+        if masters is not None:
+            self._masters.check(parameters(self), masters)
+        self._inner.load_state_dict(rest)
+        if scaler is not None:
+            self._scaler.load_state_dict(scaler)
+        self._masters.load_state_dict(parameters(self), masters or {})

@@ -1,0 +1,77 @@
+"""`TensorScaler`: loss scaling with no optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpmix_kernels import scale_rule
+from fpmix_torch._ops import scaling as ops
+from fpmix_torch._scaling.keeper import Keeper, map_tensors
+
+
+class TensorScaler:
+    """A loss scaler for code that keeps its own gradients.
+
+    Each step: `scale` the loss or the output gradients, `unscale` the resulting gradients, use them
+    unless `found_inf`, then `update`.
+
+    Args:
+        enabled: If false, every method leaves its arguments alone.
+        **rule: The fields of `ScaleRule`.
+    """
+
+    def __init__(self, enabled: bool = True, **rule: Any) -> None:
+        self._keeper = Keeper(scale_rule.from_keywords(rule))
+        self._enabled = enabled
+        self._verdicts: list[tuple[Tensor, Tensor]] = []
+
+    def scale(self, tensors: Any, inplace: bool = False) -> Any:
+        """A tensor, or each of several, times the scale. Unless in place, half precision becomes float32."""
+        if not self._enabled:
+            return tensors
+        if not inplace:
+            return map_tensors(self._keeper.scaled, tensors)
+        # All are computed before any is written, so a bad one changes none and a repeat counts once.
+        pairs = []
+
+        def prepare(x: Tensor) -> Tensor:
+            pairs.append((x, self._keeper.scaled(x)))
+            return x
+
+        tensors = map_tensors(prepare, tensors)
+        for x, scaled in pairs:
+            x.copy_(scaled)
+        return tensors
+
+    def unscale(self, tensors: Any) -> bool:
+        """Divides the tensors by the scale in place. Returns whether any value is non-finite."""
+        if not self._enabled:
+            return False
+        _, found_inf, norm = ops.unscale_(tensors, self._keeper.state.loss_scale)
+        self._verdicts.append((found_inf, norm))
+        return bool(found_inf)
+
+    @property
+    def found_inf(self) -> bool:
+        """Whether any `unscale` since the last `update` met a non-finite value."""
+        return any(bool(found_inf) for found_inf, _ in self._verdicts)
+
+    def update(self) -> None:
+        """Ends the step: moves the scale and clears `found_inf`. With nothing unscaled, it does nothing."""
+        if self._verdicts:
+            verdicts, self._verdicts = self._verdicts, []
+            self._keeper.update(*ops.merge(verdicts))
+
+    def to_(self, device: torch.device | str) -> None:
+        """Moves the scaler's state to `device`."""
+        self._keeper.place(device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, in the format of `GradScaler.state_dict`. Empty if disabled."""
+        return self._keeper.state_dict() if self._enabled else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if self._enabled:
+            self._keeper.load_state_dict(state_dict)

@@ -28,15 +28,17 @@ def jmp_step(params: Any, grads: Any) -> Donating:
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-4))
 
     def step(state: Any, grads: Any) -> Any:
-        params, opt_state, scale = state
+        # The scale travels as its two arrays: jmp's class cannot pass through jit's lowering.
+        params, opt_state, arrays = state
+        scale = jmp.DynamicLossScale(*arrays)
         grads = scale.unscale(grads)
         finite = jmp.all_finite(grads)
         updates, new_state = tx.update(grads, opt_state, params)
         new = optax.apply_updates(params, updates), new_state
-        return *jmp.select_tree(finite, new, (params, opt_state)), scale.adjust(finite)
+        scale = scale.adjust(finite)
+        return *jmp.select_tree(finite, new, (params, opt_state)), (scale.loss_scale, scale.counter)
 
-    scale = jmp.DynamicLossScale(jnp.float32(SCALE), min_loss_scale=jnp.float32(1))
-    return Donating(step, (params, tx.init(params), scale), grads)
+    return Donating(step, (params, tx.init(params), (jnp.float32(SCALE), jnp.int32(0))), grads)
 
 
 def jax_inputs(shapes: workloads.Shapes) -> tuple[Any, Any]:

@@ -46,7 +46,10 @@ class Scaler:
     def unscale(self, grads: Any, scale: jax.Array, norm: jax.Array) -> Any:
         """Unscales and clips in plain operations, which XLA fuses into the optimizer's own pass."""
         leaves = Leaves(grads)
-        arrays = portable.unscale(jnp, leaves.arrays, scale, None, None)
+        # Only on a GPU does XLA keep subnormals. Elsewhere flushing by hand would cost it a temporary.
+        multiply = portable.product if jax.default_backend() == "gpu" else portable.scaled
+        inverse = portable.inverse_scale(jnp, scale)
+        arrays = [multiply(jnp, x, inverse) for x in leaves.arrays]
         if self.max_norm is not None:
             factor = portable.clip_factor(jnp, norm, jnp.asarray(self.max_norm, jnp.float32))
             arrays = [portable.scaled(jnp, x, factor) for x in arrays]
@@ -66,6 +69,7 @@ def _across(axes: tuple[Hashable, ...], found_inf: jax.Array, norm: jax.Array) -
 def unless(skip: jax.Array, step: Callable[[], Any], skipped: Callable[[], Any]) -> Any:
     """`skipped()` if `skip`, else `step()`. Only one of them runs."""
     if isinstance(skip, jax.core.Tracer):
-        return jax.lax.cond(skip, skipped, step)
+        # The order matters: with the branches the other way round, XLA copies every operand.
+        return jax.lax.cond(~skip, step, skipped)
     # Outside jit, cond would compile the whole optimizer again at every step.
     return skipped() if skip else step()

@@ -145,6 +145,6 @@ def _on_each_device(
     verdicts = []
     for device, members in groups.items():
         scales = _as_scale("scale", scale, device), _as_scale("add_scale", add_scale, device)
-        chosen = [[tensors[i] for i in members] if tensors else [] for tensors in (grads, addends)]
+        chosen = [[xs[i] for i in members] if xs and len(groups) > 1 else xs for xs in (grads, addends)]
         verdicts.append(run(members, chosen[0], scales[0], chosen[1], scales[1]))
     return merge(verdicts)

@@ -1,0 +1,70 @@
+"""The demo in torch. The model knows nothing of fpmix."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fpmix_torch
+from examples.demo.task import CONTEXT, HEADS, LAYERS, MAX_NORM, RULE, VOCABULARY, WEIGHT_DECAY, WIDTH, Step, Task
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        for parameter in self.parameters():
+            if parameter.ndim == 2:
+                nn.init.normal_(parameter, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
+        return self.head(self.norm(self.blocks(x)))
+
+
+def loss_of(model: nn.Module, batch: np.ndarray) -> Tensor:
+    tokens = torch.from_numpy(batch).to(next(model.parameters()).device, torch.long)
+    return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+class Run:
+    def __init__(self, task: Task, policy: str) -> None:
+        torch.manual_seed(task.seed)
+        self.task = task
+        self.model = fpmix_torch.wrap(Transformer().to("cuda" if torch.cuda.is_available() else "cpu"), policy)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=WEIGHT_DECAY)
+        self.scaler = fpmix_torch.GradScaler(**RULE if policy == "fp16" else {"init_scale": 1, "dynamic": False})
+
+    def train(self) -> Iterator[Step]:
+        taken = 0
+        for batch in self.task.batches():
+            self.optimizer.param_groups[0]["lr"] = self.task.rate(taken)
+            self.optimizer.zero_grad()
+            loss = loss_of(self.model, batch)
+            self.scaler.scale(loss).backward()
+            self.scaler.clip_grad_norm_(self.optimizer, MAX_NORM)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            taken += not self.scaler.step_was_skipped
+            yield Step(loss.item(), self.scaler.get_scale(), self.scaler.step_was_skipped)
+
+    @torch.no_grad()
+    def held_out_loss(self) -> float:
+        return loss_of(self.model, self.task.held_out).item()

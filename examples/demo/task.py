@@ -1,0 +1,58 @@
+"""What both frameworks share: the text, the model's size and the schedule."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+VOCABULARY, WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 256, 128, 4, 2, 64, 16
+PEAK_RATE, WEIGHT_DECAY, MAX_NORM = 3e-3, 0.01, 1.0
+
+# A short run would never see the default rule move, so this one probes upwards often.
+RULE = {"growth_interval": 50}
+
+
+class Step(NamedTuple):
+    loss: float
+    scale: float
+    skipped: bool
+
+
+@dataclasses.dataclass
+class Task:
+    train: np.ndarray
+    held_out: np.ndarray
+    steps: int
+    seed: int
+
+    @classmethod
+    def of(cls, path: Path | None, steps: int, seed: int = 0) -> "Task":
+        """The bytes of a file, or of Python's own reference text. Every tenth passage is held out."""
+        if path is None:
+            from pydoc_data.topics import topics
+
+            text = "\n".join(topics.values()).encode()
+        else:
+            text = path.read_bytes()
+        passage = 8 * (CONTEXT + 1)
+        count = len(text) // passage
+        if count < 10:
+            raise ValueError(f"{path} has {len(text):,} bytes. Give a text of at least {10 * passage:,}.")
+        passages = np.frombuffer(text, np.uint8, count * passage).reshape(count, passage).astype(np.int32)
+        held_out = np.arange(count) % 10 == 9
+        return cls(passages[~held_out], passages[held_out].reshape(-1, CONTEXT + 1)[:512], steps, seed)
+
+    def batches(self) -> Iterator[np.ndarray]:
+        """Rows of CONTEXT + 1 bytes: each byte but the last predicts the next."""
+        rng = np.random.default_rng(self.seed)
+        for _ in range(self.steps):
+            rows = rng.integers(len(self.train), size=(BATCH, 1))
+            starts = rng.integers(self.train.shape[1] - CONTEXT, size=(BATCH, 1))
+            yield self.train[rows, starts + np.arange(CONTEXT + 1)]
+
+    def rate(self, step: int) -> float:
+        """The learning rate: a short warm-up, then a cosine."""
+        return PEAK_RATE * min(1, (step + 1) / 30) * (1 + math.cos(math.pi * step / self.steps)) / 2

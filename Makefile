@@ -24,7 +24,7 @@ test-newest-jax:  ## PYTHON must be 3.12 or later.
 	$(PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install --quiet --disable-pip-version-check '.[test]'
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
-	.venv-newest/bin/pytest -o pythonpath= --numprocesses auto --maxprocesses 4 --dist loadfile tests/on_jax
+	.venv-newest/bin/pytest -o pythonpath=tests --numprocesses auto --maxprocesses 4 --dist loadfile tests/on_jax
 
 $(VENV)/.tools: constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -10,24 +10,24 @@ def _normal(path: str) -> str:
     return path.replace(".", "/")
 
 
-def _matches(pattern: str, path: str) -> bool:
+def matches(pattern: str, path: str) -> bool:
     return fnmatch.fnmatchcase(_normal(path), _normal(pattern))
 
 
 def first_match(rules: Sequence[tuple[str, Any]], names: Collection[str]) -> tuple[str, Any] | None:
     """The first rule that matches any of a weight's names."""
-    return next((rule for rule in rules if any(_matches(rule[0], name) for name in names)), None)
+    return next((rule for rule in rules if any(matches(rule[0], name) for name in names)), None)
 
 
 def check_rules(rules: Iterable[tuple[str, Any]], paths: Collection[str]) -> None:
     """Raises if a rule matches none of a model's parameter paths."""
     for pattern, _ in rules:
-        if any(_matches(pattern, path) for path in paths):
+        if any(matches(pattern, path) for path in paths):
             continue
         by_normal = {_normal(path): path for path in paths}
         closest = difflib.get_close_matches(_normal(pattern), by_normal, n=1, cutoff=0)
         hint = f"Closest: {by_normal[closest[0]]!r}." if closest else "The model has none."
-        if any(_matches(f"{pattern}/*", path) for path in paths):
+        if any(matches(f"{pattern}/*", path) for path in paths):
             hint += f" To cover a whole module, write {pattern + '/*'!r}."
         raise ValueError(
             f"rule {pattern!r} matches no parameter. {hint}\n"

@@ -18,8 +18,10 @@ class Leaves:
     def __init__(self, tree: Any, argument: str = "grads") -> None:
         self.tree = tree = list(tree) if isinstance(tree, Iterator) else tree
         # The usual case, a list of ordinary gradients, skips all the work below.
+        traced = torch.compiler.is_compiling()
         self._simple = type(tree) is list and all(
-            type(x) is Tensor and x.dtype in TYPES and x.layout is torch.strided for x in tree
+            type(x) is Tensor and x.dtype in TYPES and x.layout is torch.strided and (traced or not x.is_neg())
+            for x in tree
         )
         if self._simple:
             self.leaves = self.tensors = tree
@@ -106,7 +108,7 @@ def _canonical(x: Tensor) -> Tensor:
     """`x` with each value stored once and as it reads: overflow and norm are judged on the values."""
     if x.is_sparse:
         return x if x.is_coalesced() else x.coalesce()
-    return x.resolve_conj() if x.is_complex() and x.is_conj() else x
+    return x if torch.compiler.is_compiling() else x.resolve_conj().resolve_neg()
 
 
 def _values(x: Tensor) -> Tensor:

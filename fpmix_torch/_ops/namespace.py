@@ -7,6 +7,7 @@ from torch import (
     bfloat16,
     bool,
     clip,
+    copysign,
     dtype,
     finfo,
     float16,

@@ -52,6 +52,9 @@ NORMS = frozenset(
     for function in _spellings(name)
 )
 
+# Where those that keep statistics take their running mean.
+RUNNING_MEAN = {F.batch_norm: 1, F.instance_norm: 1, torch.batch_norm: 3, torch.instance_norm: 3}
+
 # These take only a dtype, device or shape from their other tensor.
 LIKE = frozenset(getattr(Tensor, name) for name in ("to", "type_as", "expand_as", "view_as", "reshape_as"))
 

@@ -27,7 +27,7 @@ def _mark(x: Any, origin: tuple[Any, ...]) -> None:
 def mark_parameters(module: nn.Module, prefix: str, aliases: Mapping[str, tuple[str, ...]]) -> None:
     """Finds the module's parameters by name: `deepcopy` and `functional_call` replace the tensors."""
     for name, parameter in module.named_parameters(prefix):
-        if not nn.parameter.is_lazy(parameter):
+        if not isinstance(parameter, nn.UninitializedParameter):
             _mark(parameter, (aliases.get(name, (name,)), parameter.numel(), True))
 
 

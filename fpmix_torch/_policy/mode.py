@@ -5,10 +5,10 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fpmix.config import Policy
+from fpmix.config import Policy, rules
 from fpmix.config.explanation import Product, Untouched
 from fpmix.config.policy import decide
 from fpmix.config.precision import DTYPE_NAMES
@@ -17,6 +17,9 @@ from fpmix_torch._policy import functions, marks
 
 DTYPES = {precision: getattr(torch, name) for precision, name in DTYPE_NAMES.items()}
 _HALF = (torch.float16, torch.bfloat16)
+
+# torch.compile cannot trace a glob, and need not.
+torch.compiler.assume_constant_result(rules.matches)
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,9 +61,9 @@ class PolicyMode(TorchFunctionMode):
         if func in functions.COMPOSITES:
             with self:
                 return functions.COMPOSITES[func](*args, **kwargs)
-        if func in functions.NORMS:
-            args = (*args[:1], *[_widened(x) for x in args[1:]])
-            kwargs = {key: x if key == "input" else _widened(x) for key, x in kwargs.items()}
+        if func in functions.NORMS and not _has_half_statistics(func, args, kwargs):
+            args = (*args[:1], *_cast(args[1:], torch.float32, _HALF))
+            kwargs = {key: x if key == "input" else _cast(x, torch.float32, _HALF) for key, x in kwargs.items()}
         result = func(*args, **kwargs)
         if self.tracks and isinstance(result, Tensor | tuple | list):
             operands = functions.tensors_in(args[:1] if func in functions.LIKE else [*args, *kwargs.values()])
@@ -128,5 +131,8 @@ def _cast(value: Any, to: torch.dtype, only: tuple[torch.dtype, ...]) -> Any:
     return value
 
 
-def _widened(x: Any) -> Any:
-    return x.float() if isinstance(x, nn.Parameter) and x.dtype in _HALF else x
+def _has_half_statistics(norm: Any, args: Any, kwargs: Any) -> bool:
+    """Those are updated in place, so they cannot be widened, and the weights must match them."""
+    position = functions.RUNNING_MEAN.get(norm, len(args))
+    mean = args[position] if position < len(args) else kwargs.get("running_mean")
+    return mean is not None and mean.dtype in _HALF

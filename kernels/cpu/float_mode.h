@@ -13,12 +13,28 @@ namespace fpmix {
 // threads flush and torch's do not, so a kernel that took the caller's mode would break parity.
 class FloatMode {
  public:
-  FloatMode() : saved_(read()) { write(kKernelMode); }
-  ~FloatMode() { write(saved_); }
+  FloatMode() : FloatMode(kKernelMode) {}
+  ~FloatMode() {
+    write(saved_);
+    current_ = outer_;
+  }
   FloatMode(const FloatMode&) = delete;
   FloatMode& operator=(const FloatMode&) = delete;
 
+  // The mode that the kernel was called in. A new thread inherits its parent's mode for good, so
+  // a framework's threads must be started in this one.
+  static FloatMode of_caller() {
+    const FloatMode* outermost = current_;
+    while (outermost && outermost->outer_) outermost = outermost->outer_;
+    return FloatMode(outermost ? outermost->saved_ : read());
+  }
+
  private:
+  explicit FloatMode(uint64_t mode) : saved_(read()), outer_(current_) {
+    write(mode);
+    current_ = this;
+  }
+
 #if defined(__x86_64__)
   static constexpr uint64_t kKernelMode = 0x9fc0;  // FTZ, DAZ, exceptions masked
   static uint64_t read() { return _mm_getcsr(); }
@@ -37,7 +53,9 @@ class FloatMode {
 #else
 #error "fpmix's native kernels support x86-64 and 64-bit Arm"
 #endif
-  uint64_t saved_;
+  static inline thread_local const FloatMode* current_ = nullptr;
+  const uint64_t saved_;
+  const FloatMode* const outer_;
 };
 
 }  // namespace fpmix

@@ -61,6 +61,7 @@ void run_on_new_threads(int64_t helpers, Job& job) {
 
 void parallel_for(const fpmix_threads* threads, int64_t tasks,
                   const std::function<void(int64_t, int64_t)>& task) {
+  const FloatMode mode = FloatMode::of_caller();
   const int64_t helpers = std::min(worker_count(threads), tasks) - 1;
   if (helpers > 0 && threads->submit) {
     return run_on_pool(*threads, helpers, std::make_shared<Job>(tasks, task));

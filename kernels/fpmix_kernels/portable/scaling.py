@@ -35,7 +35,8 @@ def product(xp: Any, x: Array, factor: Array) -> Array:
     factor = xp.astype(factor, x.dtype)
     # Judged on twice the product: a subnormal result has fewer digits, and may round up to normal.
     underflows = xp.abs(x * (factor + factor)) < 2 * float(xp.finfo(x.dtype).tiny)
-    return xp.where(underflows, x * 0.0, x * factor)
+    # Not `x * 0.0`: the compiler would merge the two products, then contract that with a later sum.
+    return xp.where(underflows, xp.copysign(xp.zeros_like(x), x), x * factor)
 
 
 def unscale(

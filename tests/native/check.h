@@ -1,0 +1,33 @@
+// A minimal harness. Buffers are vectors of the exact size, so the sanitizer sees any overrun.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "fpmix/abi.h"
+
+#define CHECK(condition)                                                                \
+  if (!(condition)) {                                                                   \
+    std::printf("%s:%d: on %s: %s\n", __FILE__, __LINE__, fpmix_isa(), #condition); \
+    std::exit(1);                                                                       \
+  }
+
+inline std::vector<void (*)()> tests;
+
+#define TEST(name)                                              \
+  static void name();                                           \
+  static const bool name##_added = (tests.push_back(name), true); \
+  static void name()
+
+// `count` copies of 1.0 in a floating-point type.
+inline std::vector<uint8_t> ones(int64_t type, int64_t count) {
+  const std::vector<uint8_t> patterns[] = {
+      {}, {0, 0, 0x80, 0x3f}, {0, 0x3c}, {0x80, 0x3f}, {0, 0, 0, 0, 0, 0, 0xf0, 0x3f}};
+  const std::vector<uint8_t>& pattern = patterns[type];
+  std::vector<uint8_t> bytes(pattern.size() * count);
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = pattern[i % pattern.size()];
+  return bytes;
+}
+
+inline const fpmix_threads kThreeThreads{3, nullptr, nullptr, nullptr};

@@ -1,0 +1,170 @@
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fpmix_torch import Policy, explain, wrap
+from probes import ProductTypes
+from support import assert_close, assert_same_bits, normal, relative_error, to_torch
+
+X = to_torch(normal(0, 2, 5, 8))
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+
+
+def layer():
+    torch.manual_seed(0)
+    return nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+
+
+def output_and_grads(model, call=None):
+    model.zero_grad()
+    output = (call or model)(X.clone().requires_grad_())
+    output.sin().sum().backward()
+    return output, [p.grad for p in model.parameters()]
+
+
+@pytest.mark.parametrize(("policy", "dtype"), [("fp16", F16), ("bf16", BF16)])
+def test_half_precision_is_autocast(policy, dtype):
+    plain, model = layer(), layer()
+    assert wrap(model, policy) is model and list(model.state_dict()) == list(plain.state_dict())
+    assert inspect.signature(model.forward) == inspect.signature(plain.forward)
+    expected = output_and_grads(plain, lambda x: torch.autocast("cpu", dtype)(plain)(x).float())
+    assert_same_bits(output_and_grads(model), expected)
+
+
+@pytest.mark.parametrize("copied", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("position", "name"), list(enumerate(["self_attn.in_proj_weight", "*/out_proj/*", "linear1.*", "linear2.weight"]))
+)
+def test_rules_reach_every_weight(position, name, training, copied):
+    model = copied(wrap(layer(), Policy("fp16", rules={name: "bf16"}))).train(training)
+    with ProductTypes() as types, torch.set_grad_enabled(training):
+        model(X)
+    assert types.seen == [BF16 if i == position else F16 for i in range(4)]
+
+
+def test_a_deep_copy_uses_its_own_weights():
+    model = wrap(nn.Linear(8, 2), "fp16")
+    twin = copy.deepcopy(model)
+    nn.init.zeros_(twin.weight), nn.init.zeros_(twin.bias)
+    assert model(X).all() and not twin(X).any()
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Parameter(torch.randn(8, 8) / 3) for _ in range(3))
+        self.tied = self.a
+        self.conv = nn.Conv1d(5, 5, 3, padding=1)
+
+    def forward(self, x):
+        x = torch.einsum("bti,io->bto", self.conv(x @ self.a.T), self.b * 2)
+        x = torch.addmm(self.c[0], x.flatten(0, 1), self.c)
+        return x @ x.T
+
+
+def test_precision_is_chosen_by_parameter():
+    policy = Policy("fp16", activations="fp32", output="bf16", rules={"tied": "fp32", "b": "bf16"})
+    model = Functional()
+    assert [row[1:] for row in explain(model, policy, X).rows] == [
+        ("a", (8, 8), "fp32", "tied"),
+        ("conv.weight", (5, 5, 3), "fp16", None),
+        ("b", (8, 8), "bf16", "b"),
+        ("c", (8, 8), "fp16", None),
+        (None, (8, 10), "fp32", None),
+    ]
+    expected = model(X)
+    with ProductTypes() as types:
+        output = wrap(model, policy)(X)
+    assert types.seen == [F32, F16, BF16, F16, F32] and output.dtype == BF16
+    assert relative_error(output, expected) < 0.02
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing_gives_the_same_gradients(reentrant):
+    class Model(nn.Module):
+        def __init__(self, run):
+            super().__init__()
+            self.layer, self.run = layer(), run
+
+        def forward(self, x):
+            return self.run(self.layer, x)
+
+    policy = Policy("fp16", rules={"*linear1*": "fp32", "*in_proj*": "bf16"})
+    runs = (lambda f, x: checkpoint(f, x, use_reentrant=reentrant)), (lambda f, x: f(x))
+    assert_same_bits(*(output_and_grads(wrap(Model(run), policy)) for run in runs))
+
+
+def test_compiles_whole():
+    model = wrap(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), Policy("bf16", rules={"2.*": "fp32"}))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_same_bits(output_and_grads(model, compiled), output_and_grads(model))
+
+
+class After(nn.Linear):
+    def forward(self, x):
+        return self.after(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda h: (h := 400 * h.float()) * h.square().mean(-1, keepdim=True).rsqrt(),
+        lambda h: F.softmax(h * 0 + torch.full(h.shape, -1e9), -1),
+        lambda h: torch.log(h.float() * 0 + 1e-8),
+    ],
+)
+def test_float32_in_the_model_is_respected(after):
+    model = After(8, 8)
+    model.after = after
+    expected = model(X)
+    assert relative_error(wrap(model, "fp16")(X), expected) < 1e-3
+
+
+def test_the_model_may_turn_autocast_off():
+    model = After(8, 8)
+    model.after = torch.autocast("cpu", enabled=False)(lambda h: h.float() @ model.weight)
+    assert "turns autocast off" in str(explain(model, "fp16", X))
+    with ProductTypes() as types:
+        wrap(model, "fp16")(X)
+    assert types.seen == [F16, F32]
+
+
+def test_a_product_that_cannot_be_narrowed_warns_once():
+    model = wrap(nn.Linear(8, 2).double(), "fp16")
+    with pytest.warns(UserWarning, match="float64"):
+        model(X.double())
+    model(X.double())
+
+
+def test_state_advances_and_explain_leaves_it_alone():
+    plain = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(5), nn.Dropout(0.5))
+    model, random_state = copy.deepcopy(plain), torch.get_rng_state()
+    explain(model, Policy("fp16", param="fp16"), X)
+    assert_same_bits((model.state_dict(), torch.get_rng_state()), (plain.state_dict(), random_state))
+    assert "forward" not in vars(model)
+    wrap(model, Policy("fp16", param="fp16"))(X), plain(X)
+    assert model[0].weight.dtype == F16
+    assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), atol=1e-3)
+    model.half()(X), plain(X)
+    assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), atol=2e-3)
+
+
+def test_an_inner_wrap_wins_and_a_second_wrap_replaces():
+    model = wrap(nn.Sequential(nn.Linear(8, 8), wrap(nn.Linear(8, 8), "fp32"), nn.Linear(8, 8)), "bf16")
+    with ProductTypes() as types:
+        wrap(model, "fp16")(X)
+    assert types.seen == [F16, F32, F16]
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match=r"Closest: 'linear1.weight'"):
+        wrap(layer(), Policy("fp16", rules={"linear1.wieght": "fp32"}))
+    with pytest.raises(TypeError, match="instance of"):
+        wrap(nn.Linear, "fp16")

@@ -38,7 +38,7 @@ def train_each(framework: str, run_type: Any, task: Task, backend: str) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="a text to learn (default: Python's reference)")
-    parser.add_argument("--steps", type=int, default=500, help="steps per run (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=400, help="steps per run (default: %(default)s)")
     parser.add_argument("--plot", type=Path, metavar="FILE", default=Path("demo.png"), help="(default: %(default)s)")
     options = parser.parse_args()
     if options.steps < 1:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fpmix_torch
+from examples.demo.cpu_products import QuickHalfProducts
 from examples.demo.task import CONTEXT, HEADS, LAYERS, MAX_NORM, RULE, VOCABULARY, WEIGHT_DECAY, WIDTH, Step, Task
 
 
@@ -30,9 +31,11 @@ class Transformer(nn.Module):
         self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
         self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
-        for parameter in self.parameters():
+        for name, parameter in self.named_parameters():
             if parameter.ndim == 2:
                 nn.init.normal_(parameter, std=0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
@@ -57,8 +60,9 @@ class Run:
         for batch in self.task.batches():
             self.optimizer.param_groups[0]["lr"] = self.task.rate(taken)
             self.optimizer.zero_grad()
-            loss = loss_of(self.model, batch)
-            self.scaler.scale(loss).backward()
+            with QuickHalfProducts():
+                loss = loss_of(self.model, batch)
+                self.scaler.scale(loss).backward()
             self.scaler.clip_grad_norm_(self.optimizer, MAX_NORM)
             self.scaler.step(self.optimizer)
             self.scaler.update()

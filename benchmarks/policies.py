@@ -64,5 +64,5 @@ def main() -> None:
         loss.backward()
 
     steps = {"fpmix": lambda: in_torch.loss_of(wrapped, batch).backward(), "torch.autocast": autocast_step}
-    report("torch forward and backward, fp16", race(steps), "torch.autocast")
+    report("torch forward and backward, fp16", race(steps, 5), "torch.autocast")
     memory(batch, params)

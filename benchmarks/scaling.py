@@ -47,19 +47,21 @@ def jax_inputs(shapes: workloads.Shapes) -> tuple[Any, Any]:
 
 def safe_step(label: str, shapes: workloads.Shapes, rounds: int, headline: bool = False) -> list[str]:
     params, grads = jax_inputs(shapes)
-    steps = {
-        "fpmix": fpmix_step(optax.chain(fpmix.dynamic_scale(max_norm=1.0), optax.adamw(3e-4)), params, grads),
-        "jmp + optax": jmp_step(params, grads),
-    }
+    steps = {"fpmix": fpmix_step(optax.chain(fpmix.dynamic_scale(max_norm=1.0), optax.adamw(3e-4)), params, grads)}
+    if len(shapes) <= 100:
+        steps[peer := "jmp + optax"] = jmp_step(params, grads)
+    else:
+        # jmp's step takes minutes to compile with a few hundred tensors.
+        steps[peer := "optax.adamw alone"] = fpmix_step(optax.adamw(3e-4), params, grads)
     if headline:
         chain = optax.chain(fpmix.dynamic_scale(), optax.clip_by_global_norm(1.0), optax.adamw(3e-4))
         steps["optax's clip"] = fpmix_step(chain, params, grads)
     size = sum(p.nbytes for p in params)
     del params
     times = race(dict(steps), rounds)
-    report(f"JAX safe AdamW step, {label}", times, "jmp + optax", 3 if headline else None)
+    report(f"JAX safe AdamW step, {label}", times, peer, 3 if headline else None)
     if headline:
-        report("  with optax.clip_by_global_norm", times, "jmp + optax", ours="optax's clip")
+        report("  with optax.clip_by_global_norm", times, peer, ours="optax's clip")
     return [
         f"{label + ', ' + name:<44}{step.compile_seconds:>9.1f} s{step.temporary_bytes / size:>12.3f}"
         for name, step in steps.items()
@@ -99,7 +101,8 @@ def main() -> None:
     costs = safe_step("29M", workloads.transformer(), 21, headline=True)
     jax_unscale("29M", workloads.transformer(), 2.5)
     torch_unscale("29M", workloads.transformer(), 0.95)
-    for label, shapes in {"290M": workloads.transformer(1620), "2,000 tiny": workloads.TINY}.items():
+    others = {"290M": workloads.transformer(1620), "200 tiny": workloads.TINY[:200], "2,000 tiny": workloads.TINY}
+    for label, shapes in others.items():
         costs += safe_step(label, shapes, 5)
         torch_unscale(label, shapes, None)
     print(f"\n{'JAX safe AdamW step':<44}{'compile':>11}  temporaries / parameters", *costs, sep="\n")

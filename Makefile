@@ -17,7 +17,7 @@ lint: $(VENV)/.built
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.built  ## ARGS names the suites to run; the default is all the timed ones.
+bench: $(VENV)/.peers  ## ARGS names the suites to run; the default is all the timed ones.
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-newest-jax:  ## PYTHON must be 3.12 or later.
@@ -33,4 +33,8 @@ $(VENV)/.tools: constraints.txt
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(KERNELS)
 	$(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable '.[dev]'
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.built
+	$(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable '.[bench]'
 	touch $@

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fpmix_kernels import library
 
-QUICK = ("scaling", "policies")
+QUICK = ("scaling", "policies", "fp8")
+SLOW = ("fp8_quality",)
 
 
 def processor() -> str:
@@ -18,10 +19,12 @@ def processor() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(QUICK)}")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(QUICK)}; also: {' '.join(SLOW)}"
+    )
     suites = parser.parse_args().suites or QUICK
-    if unknown := set(suites) - set(QUICK):
-        parser.error(f"no suite {unknown.pop()!r}; choose from {', '.join(QUICK)}")
+    if unknown := set(suites) - {*QUICK, *SLOW}:
+        parser.error(f"no suite {unknown.pop()!r}; choose from {', '.join(QUICK + SLOW)}")
     print(f"{processor()}, {len(os.sched_getaffinity(0))} cores, {library.isa()}")
     for suite in suites:
         importlib.import_module(f"benchmarks.{suite}").main()

@@ -12,6 +12,8 @@ def transformer(width: int = 512) -> Shapes:
     return [(7 * width, width), (width, 7 * width), (width,), (width,), *(matrices + vectors) * 8]
 
 
+RECIPES = ("tensorwise", "rowwise", "blockwise", "mxfp8")
+
 TINY: Shapes = [(16, 16)] * 2000
 
 

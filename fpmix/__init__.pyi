@@ -1,6 +1,7 @@
 from . import linen as linen
 from . import nnx as nnx
 from . import ops as ops
+from ._ops.dot import dot_general as dot_general
 from ._policy.explain import explain as explain
 from ._policy.masters import with_policy as with_policy
 from ._policy.wrap import wrap as wrap
@@ -13,5 +14,6 @@ from ._scaling.state import scaler_to_dict as scaler_to_dict
 from ._scaling.transform import dynamic_scale as dynamic_scale
 from ._scaling.transform import static_scale as static_scale
 from .config import Policy as Policy
+from .config import Recipe as Recipe
 from .config import ScalerState as ScalerState
 from .config import ScaleRule as ScaleRule

@@ -1,5 +1,6 @@
 """fpmix for Flax linen."""
 
+from fpmix._layers.for_linen import Dense
 from fpmix._scaling.train_state import TrainState
 
-__all__ = ["TrainState"]
+__all__ = ["Dense", "TrainState"]

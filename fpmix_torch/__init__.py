@@ -5,9 +5,10 @@ import importlib.util
 if importlib.util.find_spec("torch") is None:
     raise ImportError("fpmix_torch needs PyTorch. Install it, or install fpmix with its [torch] extra.")
 
-from fpmix.config import Policy, ScalerState, ScaleRule
+from fpmix.config import Policy, Recipe, ScalerState, ScaleRule
 from fpmix_torch import ops
 from fpmix_torch._configure import configure
+from fpmix_torch._linear import Linear
 from fpmix_torch._policy.explain import explain
 from fpmix_torch._policy.wrap import wrap
 from fpmix_torch._scaling.grad_scaler import GradScaler
@@ -15,7 +16,9 @@ from fpmix_torch._scaling.tensor_scaler import TensorScaler
 
 __all__ = [
     "GradScaler",
+    "Linear",
     "Policy",
+    "Recipe",
     "ScaleRule",
     "ScalerState",
     "TensorScaler",

@@ -1,12 +1,13 @@
 """`configure`: a model, its optimizer and its loss function, set up for a policy in one call."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from fpmix.config import Policy
+from fpmix.config import Policy, Recipe
 from fpmix_kernels.portable.scaling import widened
 from fpmix_torch._ops import namespace as xp
 from fpmix_torch._policy.wrap import check, wrap
@@ -18,7 +19,7 @@ def configure(
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     criterion: Any = None,
-    policy: Policy | str = "fp16",
+    policy: Policy | Recipe | str = "fp16",
     **rule: Any,
 ) -> tuple[Any, Any, Any]:
     """Returns `(model, optimizer, criterion)` for mixed-precision training; `None` stays `None`.
@@ -49,14 +50,21 @@ def configure(
             rule = {"init_scale": 1.0, "dynamic": False}
         # The masters are taken before `wrap` rounds the weights.
         optimizer = ScaledOptimizer(optimizer, GradScaler(**rule), floats if policy.param in ("fp16", "bf16") else ())
-    return wrap(model, policy), optimizer, None if criterion is None else _Float32Criterion(criterion)
+    return wrap(model, policy), optimizer, None if criterion is None else _in_float32(criterion)
 
 
-class _Float32Criterion(nn.Module):
-    def __init__(self, criterion: Any) -> None:
-        super().__init__()
-        self.criterion = criterion
+def _in_float32(criterion: Any) -> Any:
+    """A module stays itself, with its attributes and its state's keys."""
+    if isinstance(criterion, nn.Module):
+        criterion.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
+        return criterion
+    return functools.partial(_call_widened, criterion)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: widened(xp, x), (args, kwargs))
-        return self.criterion(*args, **kwargs)
+
+def _widen_inputs(_: Any, args: Any, kwargs: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda x: widened(xp, x), (args, kwargs))
+
+
+def _call_widened(criterion: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _widen_inputs(criterion, args, kwargs)
+    return criterion(*args, **kwargs)

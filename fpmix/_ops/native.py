@@ -19,7 +19,14 @@ def choose(requested: str | None) -> backend.Choice:
 
 def call(name: str, results: Any, **options: Any) -> Callable[..., Any]:
     """The handler `fpmix_xla_<name>` as a function that returns arrays like `results`."""
-    return jax.ffi.ffi_call(_registered(name), results, vmap_method="sequential", **options)
+    handler = jax.ffi.ffi_call(_registered(name), results, vmap_method="sequential", **options)
+
+    def typed(*arrays: Any, **attributes: Any) -> Any:
+        # JAX would take the results to be the same on every device.
+        axes = frozenset().union(*map(varying_axes, arrays))
+        return jax.tree.map(lambda x: _varying(x, axes), handler(*varying_alike(*arrays), **attributes))
+
+    return typed
 
 
 @functools.cache
@@ -32,3 +39,14 @@ def _registered(name: str) -> str:
 def varying_axes(x: Any) -> frozenset[Any]:
     """The `shard_map` axes along which `x` differs from device to device."""
     return jax.typeof(x).manual_axis_type.varying
+
+
+def varying_alike(*arrays: Any) -> list[Any]:
+    """The arrays, each typed as varying along every `shard_map` axis that any of them varies along."""
+    axes = frozenset().union(*map(varying_axes, arrays))
+    return [_varying(x, axes) for x in arrays]
+
+
+def _varying(x: Any, axes: frozenset[Any]) -> Any:
+    more = axes - varying_axes(x)
+    return jax.lax.pcast(x, tuple(more), to="varying") if more else x

@@ -16,7 +16,9 @@ Function = Callable[..., list[Any]]
 Narrowed = Callable[..., Any]
 
 
-def with_jvp(primal: Function, original: Function, narrowed: Narrowed, operands: Origins) -> Function:
+def with_jvp(primal: Function, original: Function, narrowed: Narrowed, operands: Origins, apart: bool) -> Function:
+    """If `apart`, the rule runs under another policy, and gives only the tangents."""
+
     def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
         moving = [i for i, t in enumerate(tangents) if not _is_zero(t)]
 
@@ -26,7 +28,8 @@ def with_jvp(primal: Function, original: Function, narrowed: Narrowed, operands:
 
         # A weight's tangent stands where the weight would, and so takes its precision.
         inputs = operands + tuple(operands[i] for i in moving)
-        return narrowed(push, inputs, *primals, *(tangents[i] for i in moving))
+        results, pushed = narrowed(push, inputs, *primals, *(tangents[i] for i in moving))
+        return function(*primals) if apart else results, pushed
 
     function = jax.custom_jvp(lambda *arrays: primal(*arrays))
     function.defjvp(rule, symbolic_zeros=True)

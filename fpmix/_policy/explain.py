@@ -8,11 +8,11 @@ import jax
 from fpmix._policy.call import recording
 from fpmix._policy.survey import Finding
 from fpmix._policy.wrap import is_module, wrap
-from fpmix.config import Policy
+from fpmix.config import Policy, Recipe
 from fpmix.config.explanation import Explanation
 
 
-def explain(model: Any, policy: Policy | str, /, *inputs: Any, **kwargs: Any) -> Explanation:
+def explain(model: Any, policy: Policy | Recipe | str, /, *inputs: Any, **kwargs: Any) -> Explanation:
     """Lists every product with its weight's path, shape, precision and rule, and what is left alone.
 
     Nothing is computed and the model is not changed. The result prints as a table.

@@ -1,6 +1,7 @@
 """`wrap` for NNX modules."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -59,33 +60,64 @@ def call_with_state(
     weights = _weights(args[0])
 
     def pure(*values: Any) -> tuple[Any, Any]:
-        copies = nnx.clone(nodes, graph=True)
+        # Not `nnx.clone`, which fails on an `nnx.List` under `nnx.capture`.
+        copies = nnx.unflatten(*nnx.flatten(nodes, graph=True), copy_variables=True)
         members = _members(copies)
         twins = {id(original): member for original, member in zip(originals, members, strict=True)}
+        for member in members:
+            if isinstance(member, nnx.Variable):
+                # A value may be a dict that is filled in place, as by `sow`.
+                member.set_raw_value(jax.tree.map(lambda x: x, member.get_raw_value()))
         for (variable, _), value in zip(weights, values, strict=True):
             twins[id(variable)].set_raw_value(value)
-        before = [_contents(member) for member in members]
+        before = list(map(_fingerprints, members))
 
         remaining = iter(copies)
         new_args, new_kwargs = jax.tree.unflatten(structure, [next(remaining) if _is_node(x) else x for x in leaves])
         output = function(*new_args, **new_kwargs)
-        changes = [
-            {key: value for key, value in _contents(member).items() if key not in old or old[key] is not value}
-            for member, old in zip(members, before, strict=True)
-        ]
-        return output, changes
+        changes = [list(_changes(member, old)) for member, old in zip(members, before, strict=True)]
+        numbers = {id(member): _Member(number) for number, member in enumerate(members)}
+        return jax.tree.map(lambda x: numbers.get(id(x), x), (output, changes), is_leaf=lambda x: id(x) in numbers)
 
     values = [variable.get_raw_value() for variable, _ in weights]
-    output, changes = call(policy, pure, values, [names for _, names in weights], warned)
+    results = call(policy, pure, values, [names for _, names in weights], warned)
+    output, changes = jax.tree.map(lambda x: originals[x.number] if isinstance(x, _Member) else x, results)
     for original, changed in zip(originals, changes, strict=True):
-        for key, value in changed.items():
-            if isinstance(original, nnx.Param):
-                original.set_raw_value(_trees.cast_like(value, original.get_raw_value()))
+        for key, *new in changed:
+            if not new:
+                delattr(original, key)
+            elif isinstance(original, nnx.Param):
+                original.set_raw_value(_trees.cast_like(new[0], original.get_raw_value()))
             elif isinstance(original, nnx.Variable):
-                original.set_raw_value(value)
+                original.set_raw_value(new[0])
             else:
-                setattr(original, key, value)
+                setattr(original, key, new[0])
     return output
+
+
+class _Member:
+    """Stands in a result for one of the objects that went in."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _fingerprints(node: Any) -> dict[Any, tuple[Any, ...]]:
+    """For each entry, a value to compare by equality, then objects to compare by identity."""
+    if isinstance(node, nnx.Variable):
+        leaves, structure = jax.tree.flatten(node.get_raw_value())
+        return {"value": (structure, *leaves)}
+    return {key: (None, value) for key, value in _contents(node).items()}
+
+
+def _changes(node: Any, before: dict[Any, tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    """`(key, value)` for what was set, and `(key,)` for what was deleted."""
+    after = _fingerprints(node)
+    for key, value in _contents(node).items():
+        old, new = before.get(key), after[key]
+        if old is None or old[0] != new[0] or any(map(operator.is_not, old[1:], new[1:])):
+            yield key, value
+    yield from ((key,) for key in before if key not in after)
 
 
 def _is_node(x: Any) -> bool:

@@ -10,6 +10,7 @@ from jax.extend import core, source_info_util
 
 from fpmix._policy import custom_rules, jaxprs, origins, products
 from fpmix.config import Policy
+from fpmix.config.policy import policy_without_fp8
 from fpmix.config.weights import Origins
 
 
@@ -62,24 +63,28 @@ def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any
     if name in jaxprs.PRODUCTS:
         verdict = products.judge(policy, eqn, operands)
         return _bind(eqn, eqn.params, *arrays) if verdict.left_because else [products.run(eqn, verdict, *arrays)]
-    bodies = jaxprs.bodies(eqn) if jaxprs.holds_products(eqn) else None
+    bodies = jaxprs.bodies(eqn) if jaxprs.holds_products(eqn) and not products.is_fp8(eqn) else None
     if bodies is None:
         return _bind(eqn, eqn.params, *arrays)
     if name in ("custom_jvp_call", "custom_vjp_call"):
         original = functools.partial(_bind, eqn, eqn.params)
         primal = functools.partial(evaluate, policy, bodies[0][0], operands)
-        rebuild = custom_rules.with_jvp if name == "custom_jvp_call" else custom_rules.with_vjp
-        return rebuild(primal, original, functools.partial(narrowed, policy), operands)(*arrays)
+        if name == "custom_vjp_call":
+            return custom_rules.with_vjp(primal, original, functools.partial(narrowed, policy), operands)(*arrays)
+        # JAX transposes a tangent's products, which it cannot do to those in FP8.
+        linear = functools.partial(narrowed, policy_without_fp8(policy))
+        return custom_rules.with_jvp(primal, original, linear, operands, policy_without_fp8(policy) != policy)(*arrays)
     if name == "shard_map":
         # Its body can be traced only under its own mesh, which binding it again provides.
-        return jax.shard_map(
+        mapped = jax.shard_map(
             lambda *shards: tuple(evaluate(policy, bodies[0][0], operands, *shards)),
             mesh=eqn.params["mesh"],
             in_specs=tuple(eqn.params["in_specs"]),
             out_specs=tuple(eqn.params["out_specs"]),
             axis_names=eqn.params["newly_manual_axes"],
             check_vma=eqn.params["check_vma"],
-        )(*arrays)
+        )
+        return jax.jit(mapped)(*arrays)
     new = [_rewritten(body, policy, origins.select(operands, feeds)) for body, feeds in bodies]
     return _bind(eqn, jaxprs.with_bodies(eqn, new), *arrays)
 

@@ -8,7 +8,7 @@ import optax
 
 from fpmix import _trees
 from fpmix._scaling import handoff
-from fpmix.config import Policy
+from fpmix.config import Policy, Recipe
 from fpmix.config.precision import DTYPE_NAMES
 from fpmix_kernels.portable.scaling import widened
 
@@ -20,7 +20,7 @@ class MasterState(NamedTuple):
     inner_state: optax.OptState
 
 
-def with_policy(inner: Any, policy: Policy | str) -> optax.GradientTransformationExtraArgs:
+def with_policy(inner: Any, policy: Policy | Recipe | str) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on float32 masters of half-precision weights.
 
     Its updates land each weight on its master, rounded to `policy.param` or, if that is `None`, to
@@ -62,7 +62,7 @@ def with_policy(inner: Any, policy: Policy | str) -> optax.GradientTransformatio
             raise ValueError("with_policy needs the weights: call tx.update(grads, opt_state, params).")
         values = jax.tree.map(current, params, state.masters)
         # A probe follows the very arrays that it was given, to see that nothing alters them.
-        if not isinstance(extra_args.get(handoff.KEY), handoff.Probe):
+        if not isinstance(handoff.message.get(), handoff.Probe):
             grads = jax.tree.map(lambda g: widened(jnp, g) if _trees.is_float(g) else g, grads)
         updates, inner_state = inner.update(grads, state.inner_state, values, **extra_args)
         masters = jax.tree.map(stepped, values, state.masters, updates)

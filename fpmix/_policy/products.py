@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from fpmix.config import Policy
+from fpmix._ops import dot, fp8
+from fpmix.config import Policy, Recipe
 from fpmix.config.policy import Decision, decide
 from fpmix.config.precision import DTYPE_NAMES
-from fpmix.config.weights import Origins, weight_of
+from fpmix.config.weights import SUMS_NOTHING, Origins, sums_nothing, weight_of
 
 # The name scope around a product that a policy has already decided, so that an outer one leaves it.
 _DECIDED = "fpmix_policy"
@@ -25,13 +26,24 @@ class Verdict(NamedTuple):
     by_request: bool = True
 
 
+def is_fp8(eqn: core.JaxprEqn) -> bool:
+    """Whether the equation is part of one of fpmix's own FP8 products."""
+    return fp8.SCOPE in str(eqn.source_info.name_stack)
+
+
 def judge(policy: Policy, eqn: core.JaxprEqn, operands: Origins) -> Verdict:
     weight, names = weight_of(operands[:2])
-    verdict = Verdict(weight, names[0] if names else None, decide(policy, names))
+    verdict = Verdict(weight, names[0] if names else None, decide(policy, names, eqn.primitive.name != "dot_general"))
+    if is_fp8(eqn):
+        return verdict._replace(left_because="it has an FP8 recipe of its own")
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
         return verdict._replace(left_because="fpmix cannot narrow this operation", by_request=False)
     if _DECIDED in str(eqn.source_info.name_stack):
         return verdict._replace(left_because="an inner wrap sets its precision")
+    if eqn.primitive.name == "dot_general":
+        shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+        if sums_nothing([shape[axis] for axis in eqn.params["dimension_numbers"][0][0]], bool(names)):
+            return verdict._replace(left_because=SUMS_NOTHING)
     precision = eqn.params["precision"]
     if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return verdict._replace(left_because="it names its own algorithm")
@@ -46,8 +58,14 @@ def judge(policy: Policy, eqn: core.JaxprEqn, operands: Origins) -> Verdict:
 
 def run(eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
     """The product in its decided precision, with the type that it had."""
-    dtype = jnp.dtype(DTYPE_NAMES[verdict.decision.compute])
-    written = eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+    aval: Any = eqn.outvars[0].aval
+    compute, written = verdict.decision.compute, aval.dtype
+    if isinstance(compute, Recipe):
+        dimensions, weight = eqn.params["dimension_numbers"], int(verdict.weight != 0)
+        return dot.contract(
+            jnp.asarray(lhs), jnp.asarray(rhs), dimensions, weight, compute, written, None, aval.sharding
+        )
+    dtype = jnp.dtype(DTYPE_NAMES[compute])
     with jax.named_scope(_DECIDED):
         operands = (_rounded(jnp.asarray(x), dtype).astype(dtype) for x in (lhs, rhs))
         result = eqn.primitive.bind(*operands, **{**eqn.params, "preferred_element_type": dtype})

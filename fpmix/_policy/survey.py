@@ -19,10 +19,13 @@ def survey(policy: Policy, closed: Any, inputs: Origins) -> Iterator[Finding]:
     known = origins.trace(jaxpr, inputs)
     for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name, origins.read(known, eqn.invars)
-        if name in jaxprs.PRODUCTS + jaxprs.OTHER_PRODUCTS:
+        is_fp8 = name == "jit" and products.is_fp8(eqn)
+        if is_fp8 or name in jaxprs.PRODUCTS + jaxprs.OTHER_PRODUCTS:
             verdict = products.judge(policy, eqn, operands)
             if verdict.left_because:
-                yield Finding(Untouched(name, verdict.path, verdict.left_because), not verdict.by_request)
+                yield Finding(
+                    Untouched("dot" if is_fp8 else name, verdict.path, verdict.left_because), not verdict.by_request
+                )
             else:
                 shape = eqn.invars[0 if verdict.weight == 0 else 1].aval.shape  # type: ignore[attr-defined]
                 yield Finding(Product(name, verdict.path, shape, str(verdict.decision.compute), verdict.decision.rule))

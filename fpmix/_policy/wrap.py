@@ -9,13 +9,13 @@ import jax
 
 from fpmix import _trees
 from fpmix._policy.call import call, path_name
-from fpmix.config import Policy
+from fpmix.config import Policy, Recipe
 from fpmix.config.explanation import Untouched
 
 Model = TypeVar("Model")
 
 
-def wrap(model: Model, policy: Policy | str) -> Model:
+def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
     """Runs a model's matrix products and convolutions in the policy's precisions.
 
     Everything else runs as written, on float32 parameters. `explain` lists what happens to each

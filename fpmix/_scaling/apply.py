@@ -20,8 +20,8 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
     """
     handoff.check_transform(tx, "tx")
 
-    def step(**message: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(grads, opt_state, params, **extra_args, **message)
+    def step(message: Any = None) -> tuple[Any, Any]:
+        updates, state = handoff.update(tx, message, grads, opt_state, params, **extra_args)
         new_params = jax.tree.map(_add, params, updates, is_leaf=lambda x: x is None)
         return new_params, _trees.cast_like(state, opt_state)
 
@@ -32,8 +32,8 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
     nesting.check_downstream(scaler, opt_state, params)
     state = scaler.check(grads, state)
     # With the addition inside the branch, XLA updates each weight in place and keeps no updates.
-    message = {handoff.KEY: handoff.Checked(state.grad_norm)}
-    new_params, new_state = unless(state.found_inf, lambda: step(**message), lambda: (params, opt_state))
+    message = handoff.Checked(state.grad_norm)
+    new_params, new_state = unless(state.found_inf, lambda: step(message), lambda: (params, opt_state))
     return new_params, _trees.replace(new_state, ScalerState, state)
 
 

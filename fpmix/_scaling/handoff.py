@@ -1,5 +1,10 @@
-"""How `apply_gradients` talks to fpmix's links inside an opaque chain: through one extra argument."""
+"""How `apply_gradients` talks to fpmix's links inside an opaque chain.
 
+The message travels in a context variable. As an extra argument it would break transforms that take
+only some, such as SAM, and be lost under those that take none.
+"""
+
+import contextvars
 import dataclasses
 from typing import Any
 
@@ -8,7 +13,16 @@ import optax
 
 from fpmix._scaling.scaler import Scaler
 
-KEY = "_fpmix"
+message: contextvars.ContextVar[Any] = contextvars.ContextVar("message", default=None)
+
+
+def update(tx: Any, sent: Any, /, *args: Any, **extra_args: Any) -> tuple[Any, Any]:
+    """`tx.update`, during which the links find `sent` in `message`."""
+    token = message.set(sent)
+    try:
+        return tx.update(*args, **extra_args)
+    finally:
+        message.reset(token)
 
 
 class Probe:
@@ -28,14 +42,10 @@ class Checked:
     norm: jax.Array
 
 
-def takes_extra_args(tx: Any) -> bool:
-    return isinstance(tx, optax.GradientTransformationExtraArgs | optax.MultiSteps)
-
-
 def as_inner(tx: Any, argument: str = "inner") -> optax.GradientTransformationExtraArgs:
     """`tx` as a transform that accepts extra arguments."""
     check_transform(tx, argument)
-    if takes_extra_args(tx):
+    if isinstance(tx, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(tx.init, tx.update)
     return optax.with_extra_args_support(tx)
 

@@ -14,6 +14,16 @@ from fpmix_kernels.scale_rule import ScalerState
 
 _CLIP_THE_SUM = "fpmix.dynamic_scale(optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), adamw), k))"
 _FIRST = "tx = optax.chain(fpmix.dynamic_scale(), everything_else)"
+_MASKED = (
+    "the loss scaler is inside optax.partition or optax.masked, so the other parameters would get "
+    "scaled gradients. Put it ahead:\n    tx = optax.chain(fpmix.dynamic_scale(), optax.partition(...))"
+)
+
+
+def check_unmasked(grads: Any) -> None:
+    """The one mistake upstream that a scaler can see without `apply_gradients`."""
+    if _trees.find(grads, optax.MaskedNode):
+        raise ValueError(_MASKED)
 
 
 def find_scaler(tx: Any, grads: Any, opt_state: Any, params: Any, extra_args: dict[str, Any]) -> Scaler:
@@ -24,13 +34,9 @@ def find_scaler(tx: Any, grads: Any, opt_state: Any, params: Any, extra_args: di
             "Put it outside:\n    tx = fpmix.dynamic_scale(optax.MultiSteps(optimizer, k))"
         )
     if _trees.find(_trees.find(opt_state, optax.MaskedState), ScalerState):
-        raise ValueError(
-            "the loss scaler is inside optax.partition or optax.masked, so the other parameters would get "
-            "scaled gradients. Put it ahead:\n    tx = optax.chain(fpmix.dynamic_scale(), optax.partition(...))"
-        )
+        raise ValueError(_MASKED)
     try:
-        if handoff.takes_extra_args(tx):
-            tx.update(grads, opt_state, params, **extra_args, **{handoff.KEY: handoff.Probe()})
+        handoff.update(tx, handoff.Probe(), grads, opt_state, params, **extra_args)
     except handoff.Found as found:
         given, seen = jax.tree.leaves(grads), jax.tree.leaves(found.grads)
         if len(given) != len(seen) or any(a is not b for a, b in zip(given, seen, strict=True)):
@@ -40,8 +46,8 @@ def find_scaler(tx: Any, grads: Any, opt_state: Any, params: Any, extra_args: di
             ) from None
         return found.scaler
     raise ValueError(
-        "opt_state holds a loss scaler that tx does not reach: either the state is another transform's, or a "
-        f"transform around the scaler drops extra arguments. Put the scaler outermost:\n    {_FIRST}"
+        "opt_state holds a loss scaler that tx does not reach: either the state is another transform's, or "
+        f"tx.update is jitted on its own. Jit the whole step, and put the scaler outermost:\n    {_FIRST}"
     )
 
 

@@ -61,10 +61,12 @@ def static_scale(
     return dynamic_scale(inner, max_norm=max_norm, axis_name=axis_name, init_scale=scale, dynamic=False)
 
 
-def _handed_over(scaler: Scaler, grads: Any, extra_args: dict[str, Any]) -> handoff.Checked | None:
-    message = extra_args.get(handoff.KEY)
+def _handed_over(scaler: Scaler, grads: Any) -> handoff.Checked | None:
+    message = handoff.message.get()
     if isinstance(message, handoff.Probe):
         raise handoff.Found(scaler, grads)
+    if message is None:
+        nesting.check_unmasked(grads)
     return message
 
 
@@ -76,7 +78,7 @@ def _link(scaler: Scaler) -> optax.GradientTransformationExtraArgs:
 
     def update(grads: Any, state: ScalerState, params: Any = None, **extra_args: Any) -> tuple[Any, ScalerState]:
         nonlocal warned
-        if checked := _handed_over(scaler, grads, extra_args):
+        if checked := _handed_over(scaler, grads):
             return scaler.unscale(grads, state.loss_scale, checked.norm), state
         if not warned:
             warned = True
@@ -98,7 +100,7 @@ def _wrapper(scaler: Scaler, inner: optax.GradientTransformationExtraArgs) -> An
             updates, inner_state = inner.update(unscaled, state.inner_state, params, **extra_args)
             return updates, _trees.cast_like(inner_state, state.inner_state)
 
-        if checked := _handed_over(scaler, grads, extra_args):
+        if checked := _handed_over(scaler, grads):
             updates, inner_state = step(checked.norm)
             return updates, state._replace(inner_state=inner_state)
 

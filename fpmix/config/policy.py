@@ -6,9 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from fpmix.config.casting import cast_tree
 from fpmix.config.precision import DTYPE_NAMES, as_precision
+from fpmix.config.recipe import Recipe, as_recipe, names_a_recipe
 from fpmix.config.rules import first_match
 
 Tree = TypeVar("Tree")
+Compute = str | Recipe
+
+_FP8_CHOICES = ", 'fp8', 'fp8:<recipe>'"
 
 _JMP_KEYS = {
     **dict.fromkeys(("p", "param", "params"), "param"),
@@ -22,19 +26,21 @@ class Policy:
     """The precisions that a model computes in, stores its weights in and returns.
 
     Args:
-        compute: The precision of products with a weight: "fp32", "fp16" or "bf16".
+        compute: The precision of products with a weight: "fp32", "fp16", "bf16", "fp8",
+            "fp8:<recipe>" or a `Recipe`. Under FP8, convolutions run in bf16.
         param: The type that weights are stored in. `None` leaves them as they are.
         output: The type of the model's floating-point outputs.
-        activations: The precision of products with no weight. `None` follows `compute`.
+        activations: The precision of products with no weight. `None` follows `compute`, with
+            bf16 under FP8.
         rules: Globs over parameter paths, each with a `compute`. The first match wins, and one that
             matches nothing raises. `*` crosses levels; `.` and `/` are alike.
     """
 
-    compute: str
+    compute: Compute
     param: str | None
     output: str
     activations: str | None
-    rules: tuple[tuple[str, str], ...]
+    rules: tuple[tuple[str, Compute], ...]
 
     def __init__(
         self,
@@ -46,7 +52,7 @@ class Policy:
         rules: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
     ) -> None:
         fields = {
-            "compute": as_precision("compute", compute),
+            "compute": _as_compute("compute", compute),
             "param": None if param is None else as_precision("param", param),
             "output": as_precision("output", output),
             "activations": None if activations is None else as_precision("activations", activations),
@@ -56,7 +62,7 @@ class Policy:
             object.__setattr__(self, name, value)
 
     @classmethod
-    def parse(cls, text: "str | Policy") -> "Policy":
+    def parse(cls, text: "str | Recipe | Policy") -> "Policy":
         """Reads a precision such as "fp16", or one of jmp's strings such as "p=f32,c=f16,o=f32".
 
         fpmix's own names set `compute` alone. jmp's other bare names ("half", "float16") set
@@ -64,12 +70,14 @@ class Policy:
         """
         if isinstance(text, Policy):
             return text
+        if names_a_recipe(text):
+            return cls(text)
         if not isinstance(text, str):
             raise TypeError(f"policy must be a Policy or a string such as 'fp16', not {text!r}.")
         if text.strip() in DTYPE_NAMES:
             return cls(text)
         if "=" not in text:
-            precision = as_precision("policy", text)
+            precision = as_precision("policy", text, _FP8_CHOICES)
             return cls(precision, param=precision, output=precision)
         given: dict[str, str] = {}
         for part in text.split(","):
@@ -82,11 +90,11 @@ class Policy:
             given[_JMP_KEYS[key]] = value
         param = given.get("param", "fp32")
         compute = given.get("compute", param)
-        return cls(compute, param=param, output=given.get("output", compute))
+        return cls(compute, param=param, output=given.get("output", without_fp8(_as_compute("compute", compute))))
 
     def cast_to_compute(self, tree: Tree) -> Tree:
-        """Casts a tree's floating-point arrays to `compute`. Rules do not apply."""
-        return cast_tree(tree, self.compute)
+        """Casts a tree's floating-point arrays to `compute`, or to bf16 under FP8. Rules do not apply."""
+        return cast_tree(tree, without_fp8(self.compute))
 
     def cast_to_param(self, tree: Tree) -> Tree:
         """Casts a tree's floating-point arrays to `param`, if that is set."""
@@ -98,23 +106,37 @@ class Policy:
 
 
 class Decision(NamedTuple):
-    compute: str
+    compute: Compute
     rule: str | None
     """The pattern that chose it, if one did."""
 
 
-def decide(policy: Policy, names: Collection[str]) -> Decision:
+def decide(policy: Policy, names: Collection[str], convolution: bool = False) -> Decision:
     """The precision of a product whose weight has these names; none for a product of activations."""
     if not names:
-        return Decision(policy.activations or policy.compute, None)
+        return Decision(policy.activations or without_fp8(policy.compute), None)
     pattern, compute = first_match(policy.rules, names) or (None, policy.compute)
-    return Decision(compute, pattern)
+    return Decision(without_fp8(compute) if convolution else compute, pattern)
 
 
-def _as_rules(rules: Any) -> tuple[tuple[str, str], ...]:
+def without_fp8(compute: Compute) -> str:
+    """The precision of whatever cannot run in FP8."""
+    return "bf16" if isinstance(compute, Recipe) else compute
+
+
+def policy_without_fp8(policy: Policy) -> Policy:
+    rules = [(pattern, without_fp8(compute)) for pattern, compute in policy.rules]
+    return dataclasses.replace(policy, compute=without_fp8(policy.compute), rules=tuple(rules))
+
+
+def _as_compute(argument: str, value: Any) -> Compute:
+    return as_recipe(value) if names_a_recipe(value) else as_precision(argument, value, _FP8_CHOICES)
+
+
+def _as_rules(rules: Any) -> tuple[tuple[str, Compute], ...]:
     pairs = rules.items() if isinstance(rules, Mapping) else rules
     pairs = list(pairs) if isinstance(pairs, Iterable) and not isinstance(pairs, str) else [pairs]
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise TypeError(f"rules must map globs to precisions, like {{'head/*': 'fp32'}}, not {rules!r}.")
-    return tuple((pattern, as_precision(f"rules[{pattern!r}]", compute)) for pattern, compute in pairs)
+    return tuple((pattern, _as_compute(f"rules[{pattern!r}]", compute)) for pattern, compute in pairs)

@@ -59,3 +59,11 @@ def weight_of(operands: Sequence[Origin | None]) -> tuple[int | None, tuple[str,
         return None, ()
     (_, _, position, names), *others = sorted(weights, reverse=True)
     return position, names + tuple(name for pure, _, _, more in others if pure for name in more)
+
+
+SUMS_NOTHING = "it sums over nothing, so it is an elementwise product"
+
+
+def sums_nothing(summed_sizes: Sequence[int], has_weight: bool) -> bool:
+    """Position tables are often written as such an einsum or matmul, and narrowing would ruin them."""
+    return not summed_sizes or (not has_weight and math.prod(summed_sizes) == 1)

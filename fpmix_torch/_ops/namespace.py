@@ -3,13 +3,19 @@
 from torch import (
     Tensor,
     abs,
+    amax,
     any,
+    arange,
     bfloat16,
     bool,
+    broadcast_to,
     clip,
+    constant_pad_nd,
     copysign,
     dtype,
     finfo,
+    float8_e4m3fn,
+    float8_e5m2,
     float16,
     float32,
     int32,
@@ -28,3 +34,16 @@ from torch import (
 
 def astype(x: Tensor, to: dtype) -> Tensor:
     return x.to(to)
+
+
+def pad(x: Tensor, widths: list[tuple[int, int]]) -> Tensor:
+    return constant_pad_nd(x, [width for pair in reversed(widths) for width in pair])
+
+
+def permute_dims(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return x.permute(axes)
+
+
+def repeat(x: Tensor, count: int, axis: int) -> Tensor:
+    """`count` is a power of two. Inductor miscompiles a `repeat_interleave` whose end is then cut off."""
+    return x.index_select(axis, arange(x.shape[axis] * count, device=x.device) >> (count.bit_length() - 1))

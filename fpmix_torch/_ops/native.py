@@ -20,6 +20,13 @@ def is_chosen(requested: str | None, device: str, obstacle: str | None = None) -
     return backend.choose(requested, device, obstacle=obstacle).name == "native"
 
 
+def may_require_grad(x: torch.Tensor) -> bool:
+    """Under `vmap`, a tensor hides whether it does."""
+    if x.requires_grad or torch.compiler.is_compiling():
+        return x.requires_grad or torch._C._are_functorch_transforms_active()
+    return torch._C._functorch.is_functorch_wrapped_tensor(x) and may_require_grad(torch._C._functorch.get_unwrapped(x))
+
+
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Registers a CPU operator. Unless it works in place, `vmap` runs it once per batch element."""
     name = _operators.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))

@@ -30,7 +30,9 @@ def unscale(
     results = list(leaves.tensors)
 
     def run(members: Any, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor) -> Any:
-        differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in (*grads, *add_to, scale, add_scale))
+        differentiated = torch.is_grad_enabled() and any(
+            map(native.may_require_grad, (*grads, *add_to, scale, add_scale))
+        )
         obstacle = "it has no derivative; call it under torch.no_grad()" if differentiated else None
         if native.is_chosen(backend, scale.device.type, obstacle):
             tensors, *verdict = native_scaling.unscale(grads, scale, add_to, add_scale)
@@ -59,7 +61,7 @@ def unscale_(
         if torch.float16 in [x.dtype for x in targets.tensors]:
             raise TypeError(
                 "unscaling into float16 would flush small gradients to zero. "
-                "Pass float32 tensors as out=, or use unscale."
+                "Convert them to float32 first, or give ops.unscale_ float32 tensors as out=."
             )
         if (out is not None or add_to is not None) and any(map(layout.is_expanded, targets.tensors)):
             raise ValueError("an expanded tensor cannot hold the result. Make it contiguous() first.")

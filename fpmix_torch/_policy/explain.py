@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fpmix.config import Policy
+from fpmix.config import Policy, Recipe
 from fpmix.config.explanation import Explanation
-from fpmix_torch._policy.wrap import check, install
+from fpmix_torch._policy.wrap import OVERRIDES, check, install
 
 
-def explain(model: nn.Module, policy: Policy | str, /, *inputs: Any, **kwargs: Any) -> Explanation:
+def explain(model: nn.Module, policy: Policy | Recipe | str, /, *inputs: Any, **kwargs: Any) -> Explanation:
     """Lists every product with its weight's path, shape, precision and rule, and what is left alone.
 
     It runs `model(*inputs, **kwargs)` once. The model, its buffers and the random generators are
@@ -20,15 +20,15 @@ def explain(model: nn.Module, policy: Policy | str, /, *inputs: Any, **kwargs: A
     tensors = {name: buffer.clone() for name, buffer in model.named_buffers()}
     tensors |= policy.cast_to_param(dict(model.named_parameters()))
     devices = {x.device for x in tensors.values() if x.is_cuda}
-    forwards = {module: vars(module).get("forward") for module in model.modules()}
+    before = {(module, name): vars(module).get(name) for module in model.modules() for name in OVERRIDES}
     try:
         wrapping = install(model, policy)
         wrapping.rows = []
         with torch.no_grad(), torch.random.fork_rng(devices):
             torch.func.functional_call(model, tensors, inputs, kwargs)
     finally:
-        for module, forward in forwards.items():
-            vars(module).pop("forward", None)
-            if forward is not None:
-                module.forward = forward
+        for (module, name), value in before.items():
+            vars(module).pop(name, None)
+            if value is not None:
+                vars(module)[name] = value
     return Explanation.of(wrapping.rows)

@@ -45,6 +45,9 @@ def _products() -> dict[Any, Signature]:
 
 PRODUCTS = _products()
 
+# Autocast skips these on some devices, so they refuse a half-precision weight beside a float32 input.
+NOT_AUTOCAST = ("mv", "addmv", "dot", "vdot", "bilinear")
+
 # These refuse half-precision weights beside float32 inputs or statistics.
 NORMS = frozenset(
     function

@@ -1,19 +1,23 @@
 """The function mode that gives each product its precision."""
 
+import contextlib
 import dataclasses
+import functools
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fpmix.config import Policy, rules
+from fpmix.config import Policy, Recipe, rules
 from fpmix.config.explanation import Product, Untouched
-from fpmix.config.policy import decide
+from fpmix.config.policy import decide, without_fp8
 from fpmix.config.precision import DTYPE_NAMES
-from fpmix.config.weights import Kind, weight_of
-from fpmix_torch._policy import functions, marks
+from fpmix.config.weights import SUMS_NOTHING, Kind, weight_of
+from fpmix_torch._ops import dot
+from fpmix_torch._policy import contractions, functions, marks, recomputation
 
 DTYPES = {precision: getattr(torch, name) for precision, name in DTYPE_NAMES.items()}
 _HALF = (torch.float16, torch.bfloat16)
@@ -36,12 +40,13 @@ class Wrapping:
     @property
     def ambient(self) -> str:
         """The precision that autocast is set to."""
-        return self.policy.compute
+        return without_fp8(self.policy.compute)
 
     @property
     def needs_weights(self) -> bool:
         """Whether it matters which parameter a product uses."""
-        return bool(self.policy.rules) or self.policy.activations is not None or self.rows is not None
+        policy = self.policy
+        return bool(policy.rules or policy.activations) or isinstance(policy.compute, Recipe) or self.rows is not None
 
 
 class PolicyMode(TorchFunctionMode):
@@ -61,9 +66,15 @@ class PolicyMode(TorchFunctionMode):
         if func in functions.COMPOSITES:
             with self:
                 return functions.COMPOSITES[func](*args, **kwargs)
+        if func is dot.dot_in:
+            _, names = weight_of([marks.origin(args[1])])
+            self._note(Untouched("dot", names[0] if names else None, "it has an FP8 recipe of its own"), warn=False)
+            return func(*args, **kwargs)
         if func in functions.NORMS and not _has_half_statistics(func, args, kwargs):
             args = (*args[:1], *_cast(args[1:], torch.float32, _HALF))
             kwargs = {key: x if key == "input" else _cast(x, torch.float32, _HALF) for key, x in kwargs.items()}
+        if func is Tensor.unflatten and torch.compiler.is_compiling():
+            func = torch.unflatten  # torch.compile cannot trace the method under a mode.
         result = func(*args, **kwargs)
         if self.tracks and isinstance(result, Tensor | tuple | list):
             operands = functions.tensors_in(args[:1] if func in functions.LIKE else [*args, *kwargs.values()])
@@ -77,27 +88,47 @@ class PolicyMode(TorchFunctionMode):
             return func(*args, **kwargs)
         weight, names = weight_of([marks.origin(x) for x in factors]) if self.tracks else (None, ())
         path = names[0] if names else None
-        compute, rule = decide(self.wrapping.policy, names)
+        compute, rule = decide(self.wrapping.policy, names, signature.name.startswith("conv"))
         ambient, device = self.wrapping.ambient, factors[0].device.type
-
         if ambient != "fp32" and not torch.is_autocast_enabled(device):
             self._note(Untouched(signature.name, path, "the model turns autocast off around it"), warn=False)
             return func(*args, **kwargs)
-        if compute == ambient != "fp32" or kwargs.get("out") is not None or signature.name.endswith("_"):
-            result = func(*args, **kwargs)
-        else:
-            result = _run_in(DTYPES[compute], device, func, args, kwargs)
 
-        dtype = functions.tensors_in([result])[0].dtype
-        if dtype != DTYPES[compute]:
-            reason = f"it computes in {str(dtype).removeprefix('torch.')}, which autocast leaves as it is here"
+        if compute != ambient and not torch.compiler.is_compiling():
+            recomputation.carry(functools.partial(entered, self.wrapping, self.device))
+        contraction = None
+        if isinstance(compute, Recipe) or signature.name == "einsum":
+            contraction = contractions.read(signature.name, factors, args, kwargs)
+        if contraction is not None and signature.name == "einsum" and not contraction.sums:
+            self._note(Untouched(signature.name, path, SUMS_NOTHING), warn=False)
+            return func(*args, **kwargs)
+
+        result, reason = None, None
+        if isinstance(compute, Recipe) and contraction is not None:
+            result = _run_in_fp8(compute, DTYPES[ambient], weight, contraction, *factors)
+        if result is None:
+            precision = without_fp8(compute)
+            if kwargs.get("out") is not None or signature.name.endswith("_"):
+                result = func(*args, **kwargs)
+            elif precision == ambient != "fp32":
+                mixed = signature.name in functions.NOT_AUTOCAST and len({x.dtype for x in factors}) > 1
+                result = _run_in(torch.float32, device, func, args, kwargs) if mixed else func(*args, **kwargs)
+            else:
+                result = _run_in(DTYPES[precision], device, func, args, kwargs)
+            dtype = functions.tensors_in([result])[0].dtype
+            if dtype != DTYPES[precision]:
+                reason = f"it computes in {str(dtype).removeprefix('torch.')}, which autocast leaves as it is here"
+            elif isinstance(compute, Recipe):
+                reason = "FP8 needs a plain product of two dense tensors, so it computes in bfloat16"
+            if precision != ambient and dtype != DTYPES[ambient]:
+                # Only the ambient half type may flow on: the model's other operations cannot mix two.
+                result = _cast(result, torch.float32, _HALF)
+
+        if reason:
             self._note(Untouched(signature.name, path, reason), warn=True)
         elif self.rows is not None:
             shape = tuple(factors[1 if weight is None else weight].shape)
-            self.rows.append(Product(signature.name, path, shape, compute, rule))
-        if compute != ambient:
-            # Only the ambient half type may flow on: the model's other operations cannot mix two.
-            result = _cast(result, torch.float32, _HALF) if dtype != DTYPES[ambient] else result
+            self.rows.append(Product(signature.name, path, shape, str(compute), rule))
         if self.tracks:
             marks.mark_result(Kind.PRODUCT, factors, result)
         return result
@@ -117,10 +148,33 @@ def active_mode() -> PolicyMode | None:
     return None
 
 
+def entered(wrapping: Wrapping, device: str) -> Any:
+    """A context in which `wrapping` governs the products."""
+    mode = active_mode()
+    return PolicyMode(wrapping, device) if mode is None else _swapped(mode, wrapping)
+
+
+@contextlib.contextmanager
+def _swapped(mode: PolicyMode, wrapping: Wrapping) -> Iterator[None]:
+    outer = mode.wrapping, mode.tracks
+    mode.wrapping, mode.tracks = wrapping, mode.tracks or wrapping.needs_weights
+    try:
+        yield
+    finally:
+        mode.wrapping, mode.tracks = outer
+
+
 def _run_in(dtype: torch.dtype, device: str, func: Any, args: Any, kwargs: Any) -> Any:
     floats = (*_HALF, torch.float32)
     with torch.autocast(device, enabled=False):
         return func(*_cast(args, dtype, floats), **{key: _cast(x, dtype, floats) for key, x in kwargs.items()})
+
+
+def _run_in_fp8(recipe: Recipe, dtype: Any, weight: Any, contraction: Any, *factors: Tensor) -> Tensor | None:
+    if any(x.dtype not in DTYPES.values() for x in factors):
+        return None
+    lhs, rhs = factors
+    return contractions.run(contraction, lhs, rhs, lambda a, b, axes: dot.contract(a, b, axes, weight, recipe, dtype))
 
 
 def _cast(value: Any, to: torch.dtype, only: tuple[torch.dtype, ...]) -> Any:

@@ -5,16 +5,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fpmix.config import Policy
+from fpmix.config import Policy, Recipe
 from fpmix.config.casting import cast_tensors
 from fpmix.config.rules import check_rules
 from fpmix_torch._policy import functions, marks
-from fpmix_torch._policy.mode import DTYPES, PolicyMode, Wrapping, active_mode
+from fpmix_torch._policy.mode import DTYPES, Wrapping, active_mode, entered
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def wrap(model: Model, policy: Policy | str) -> Model:
+def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
     """Runs a module's matrix products and convolutions in the policy's precisions.
 
     The model is changed in place and returned; its classes, parameters and `state_dict` keys stay.
@@ -32,7 +32,7 @@ def wrap(model: Model, policy: Policy | str) -> Model:
     return model
 
 
-def check(model: Any, policy: Policy | str) -> Policy:
+def check(model: Any, policy: Policy | Recipe | str) -> Policy:
     """The policy, once it is known to suit the model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an instance of torch.nn.Module, not {model!r}.")
@@ -49,15 +49,25 @@ def install(model: nn.Module, policy: Policy) -> Wrapping:
         names.setdefault(id(parameter), []).append(name)
     wrapping = Wrapping(policy, {name: tuple(tied) for tied in names.values() if len(tied) > 1 for name in tied})
 
-    replaced = getattr(vars(model).get("forward"), "wrapping", None)
+    forwards = {prefix: vars(module).get("forward") for prefix, module in model.named_modules()}
+    # The submodules that were wrapped on their own keep their policies.
+    kept = [f.wrapping for prefix, f in forwards.items() if prefix and isinstance(f, Forward) and not f.prefix]
     for prefix, module in model.named_modules():
-        forward = vars(module).get("forward")
+        forward = forwards[prefix]
         if isinstance(forward, Forward):
-            if forward.wrapping is not replaced:
-                continue  # Wrapped on its own, and so under its own policy.
+            if forward.wrapping in kept:
+                continue
             forward = forward.own
-        module.forward = Forward(module, forward, wrapping, prefix)
+        vars(module).update(forward=Forward(module, forward, wrapping, prefix), _replicate_for_data_parallel=_refuse)
     return wrapping
+
+
+# What `install` sets on each module.
+OVERRIDES = ("forward", "_replicate_for_data_parallel")
+
+
+def _refuse() -> None:
+    raise RuntimeError("nn.DataParallel's replicas would lose the policy. Use DistributedDataParallel.")
 
 
 class Forward:
@@ -72,40 +82,41 @@ class Forward:
         """The `forward` that the instance had, if it had one besides its class's."""
         self.wrapping = wrapping
         self.prefix = prefix
-        self.autocast = True
-        """False if the model last called this module with autocast off, which a rerun must repeat."""
+        self.ran_without_autocast = False
+        """Whether the model has ever turned autocast off around this module."""
 
     @property
     def __wrapped__(self) -> Any:
         """The original, whose signature `inspect` reports."""
         return self.own if self.own is not None else type(self.module).forward.__get__(self.module)
 
+    @property
+    def __code__(self) -> Any:
+        """torch.export asks for it."""
+        return self.__wrapped__.__code__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        mode = active_mode()
-        if mode is not None and mode.wrapping is self.wrapping:
-            if self.autocast != (enabled := torch.is_autocast_enabled(mode.device)):
-                self.autocast = enabled
+        mode, wrapping = active_mode(), self.wrapping
+        if mode is not None and mode.wrapping is wrapping:
+            if wrapping.ambient != "fp32" and not torch.is_autocast_enabled(mode.device):
+                self.ran_without_autocast = True
             if mode.tracks and marks.has_unmarked(self.module):
-                marks.mark_parameters(self.module, self.prefix, self.wrapping.aliases)
+                marks.mark_parameters(self.module, self.prefix, wrapping.aliases)
             return self._original(args, kwargs)
 
+        # A submodule gets here by a call of its own, or by a checkpoint, which has restored autocast.
         device = self._device(args, kwargs)
-        ambient = self.wrapping.ambient
-        enabled = ambient != "fp32" and (self.autocast or not self.prefix)
-        with torch.autocast(device, dtype=None if ambient == "fp32" else DTYPES[ambient], enabled=enabled):
-            if self.wrapping.needs_weights or (mode is not None and mode.tracks):
-                marks.mark_parameters(self.module, self.prefix, self.wrapping.aliases)
-            if mode is None:
-                with PolicyMode(self.wrapping, device):
-                    output = self._original(args, kwargs)
-            else:
-                outer = mode.wrapping, mode.tracks
-                mode.wrapping, mode.tracks = self.wrapping, mode.tracks or self.wrapping.needs_weights
-                try:
-                    output = self._original(args, kwargs)
-                finally:
-                    mode.wrapping, mode.tracks = outer
-        return output if self.prefix else cast_tensors(torch, output, self.wrapping.policy.output)
+        stays_on = bool(self.prefix) and torch.is_autocast_enabled(device)
+        stays_off = self.ran_without_autocast and not stays_on and torch._C._current_graph_task_id() != -1
+        enabled = wrapping.ambient != "fp32" and not stays_off
+        if wrapping.needs_weights or (mode is not None and mode.tracks):
+            marks.mark_parameters(self.module, self.prefix, wrapping.aliases)
+        dtype = DTYPES[wrapping.ambient] if enabled else None
+        with torch.autocast(device, dtype=dtype, enabled=enabled), entered(wrapping, device):
+            output = self._original(args, kwargs)
+        if not self.prefix:
+            return cast_tensors(torch, output, wrapping.policy.output)
+        return cast_tensors(torch, output, "fp32") if enabled and not stays_on else output
 
     def _original(self, args: Any, kwargs: Any) -> Any:
         if self.own is not None:

@@ -60,7 +60,9 @@ class GradScaler(torch.amp.GradScaler):
 
     def _scale_one(self, loss: Tensor) -> Tensor:
         scaled = self._keeper.scaled(loss)
-        if scaled.requires_grad and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not scaled.requires_grad:
+            self._ledger.count_backward()
+        else:
             scaled.register_hook(self._ledger.count_backward)
         return scaled
 
@@ -183,6 +185,12 @@ class GradScaler(torch.amp.GradScaler):
     @property
     def _scale(self) -> Tensor | None:  # type: ignore[override]
         return self._keeper.state.loss_scale if self._keeper.placed else None
+
+    _init_scale = property(lambda self: self._keeper.rule.init_scale)
+    _growth_factor = property(get_growth_factor)
+    _backoff_factor = property(get_backoff_factor)
+    _growth_interval = property(get_growth_interval)
+    _growth_tracker = property(lambda self: self._keeper.state.growth_tracker)
 
     def _get_growth_tracker(self) -> int:
         return int(self._keeper.state.growth_tracker)

@@ -29,11 +29,11 @@ class Entry:
 class Ledger:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
-        self._backwards = 0
+        self.backwards = 0
 
-    def count_backward(self, _: Tensor) -> None:
+    def count_backward(self, _: Tensor | None = None) -> None:
         """A hook for scaled losses."""
-        self._backwards += 1
+        self.backwards += 1
 
     def unscale(self, optimizer: Any, scale: Tensor, weights: Mapping[Tensor, Tensor] | None = None) -> Entry:
         """`weights` maps a master to the half-precision weight that holds its scaled gradient."""
@@ -71,7 +71,7 @@ class Ledger:
 
     def stamp(self, entry: Entry) -> None:
         """Notes the entry's gradients as they now are, to tell later whether backward has added to them."""
-        entry.backwards = self._backwards
+        entry.backwards = self.backwards
         grads = [p.grad for p in entry.params]
         entry.stamps = [None if g is None else (weakref.ref(g), g._version) for g in grads]
 
@@ -82,7 +82,7 @@ class Ledger:
             for p, stamp in zip(entry.params, entry.stamps, strict=True):
                 if p in wanted and p.grad is not None:
                     untouched = stamp is not None and stamp[0]() is p.grad and stamp[1] == p.grad._version
-                    if untouched or entry.backwards == self._backwards:
+                    if untouched or entry.backwards == self.backwards:
                         done[p] = entry
         return done
 

@@ -18,6 +18,10 @@ def _forwarded(name: str) -> Any:
     return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
 
 
+def _is_set(grad: Tensor | None) -> bool:
+    return grad is not None and bool(grad.any())
+
+
 class ScaledOptimizer(torch.optim.Optimizer):
     """An optimizer with a loss scaler inside, and float32 masters for half-precision weights.
 
@@ -44,16 +48,19 @@ class ScaledOptimizer(torch.optim.Optimizer):
         self._inner: torch.optim.Optimizer = state["_inner"]
         self._scaler: GradScaler = state["_scaler"]
         self._masters: Masters = state["_masters"]
-        self._loss_was_scaled = self._unscaled = False
+        self._start_step()
         self._optimizer_step_pre_hooks = OrderedDict()
         self._optimizer_step_post_hooks = OrderedDict()
         self._patch_step_function()
+
+    def _start_step(self) -> None:
+        self._unscaled = False
+        self._earlier_backwards = self._scaler._ledger.backwards
 
     def scale_loss(self, loss: Any) -> Any:
         """The loss times the current scale."""
         if self._unscaled:
             raise RuntimeError("the gradients are already unscaled. Call step() or zero_grad() before more backward.")
-        self._loss_was_scaled = True
         return self._scaler.scale(loss)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
@@ -65,12 +72,13 @@ class ScaledOptimizer(torch.optim.Optimizer):
         if self._unscaled:
             return
         weights = self._masters.weights
-        if not self._loss_was_scaled:
-            if self._scaler.get_scale() != 1 and any(weights.get(p, p).grad is not None for p in parameters(self)):
-                raise RuntimeError(
-                    "these gradients are not scaled. Call optimizer.backward(loss), not loss.backward()."
-                )
-            self._scaler._keeper.placed = True
+        was_scaled = self._scaler._ledger.backwards != self._earlier_backwards
+        if not was_scaled and any(_is_set(weights.get(p, p).grad) for p in parameters(self)):
+            raise RuntimeError(
+                "these gradients do not have this optimizer's scale. Call optimizer.backward(loss), not "
+                "loss.backward(). To step several optimizers on one loss, use wrap and one GradScaler."
+            )
+        self._scaler._keeper.placed |= not was_scaled
         self._scaler._unscale(self._inner, weights)
         self._masters.share_gradients()
         self._unscaled = True
@@ -105,7 +113,7 @@ class ScaledOptimizer(torch.optim.Optimizer):
         self._masters.push()
         self._scaler.update()
         self._masters.release_gradients()
-        self._loss_was_scaled = self._unscaled = False
+        self._start_step()
         return loss
 
     @property
@@ -117,7 +125,7 @@ class ScaledOptimizer(torch.optim.Optimizer):
             # The step is being abandoned. The scale must still learn of an overflow.
             self._scaler.update()
             self._masters.release_gradients()
-            self._loss_was_scaled = self._unscaled = False
+        self._start_step()
         self._inner.zero_grad(set_to_none)
         for weight in self._masters.weights.values():
             if weight.grad is not None:

@@ -7,10 +7,40 @@
 
 namespace fpmix {
 
+// A rectangle of a float matrix that starts at the corner of a tile, or lies within one. Its table
+// has a row of `table_stride` entries for each row of tiles, and kGroup spare entries at its end.
+struct Patch {
+  const char* x;
+  int64_t type, stride, rows, columns;
+  int64_t tile_rows, tile_columns, table_stride;
+};
+
+// The loops over FP8 take this many values at a time. A tile is 1 wide, or a multiple of this.
+constexpr int kGroup = 32;
+
+// A rectangle of a product's result, and the scratch memory to compute it in.
+struct Block {
+  int64_t row, rows, column, columns;
+  int64_t depth;  // how much of K is packed at a time: a multiple of kChunkDepth
+  float* packed;  // rows * depth
+  float* sums;    // rows * (columns rounded up to kGroup)
+};
+
+constexpr int kChunkDepth = 256;
+
 struct Loops {
   // Unscales elements [begin, end) of a float32 or half item; returns the results' sum of squares.
   double (*unscale)(const fpmix_unscale_item& item, int64_t begin, int64_t end, float inverse,
                     float add_inverse);
+  // Raises each entry of the table to the largest magnitude in its tile, as bits.
+  void (*amax)(const Patch& patch, uint32_t* table);
+  // The table holds the scales' reciprocals.
+  void (*encode)(const Patch& patch, const float* table, int64_t format, uint8_t* out, int64_t out_stride);
+  void (*transpose)(const uint8_t* from, int64_t stride, int64_t rows, int64_t columns, uint8_t* out,
+                    int64_t out_stride);
+  // Decodes columns [begin, end) of a row, counted through the batch. `out` is that row's start.
+  void (*decode)(const fpmix_qtensor& q, int64_t row, int64_t begin, int64_t end, char* out, int64_t type);
+  void (*multiply)(const fpmix_qtensor& a, const fpmix_qtensor& b, const Block& block, char* out, int64_t type);
 };
 
 extern const Loops generic_loops, avx2_loops, avx512_loops;

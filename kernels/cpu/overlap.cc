@@ -3,7 +3,7 @@
 #include <new>
 #include <vector>
 
-#include "fpmix/abi.h"
+#include "fpmix/shapes.h"
 
 namespace {
 
@@ -13,9 +13,8 @@ struct Span {
 };
 
 Span span(const void* data, int64_t size, int64_t type, bool written) {
-  const int64_t bytes = type == FPMIX_F64 ? 8 : type == FPMIX_F32 ? 4 : type == FPMIX_NONE ? 0 : 2;
   const uintptr_t begin = reinterpret_cast<uintptr_t>(data);
-  return {begin, begin + size * bytes, written};
+  return {begin, begin + size * fpmix::bytes_of(type), written};
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "float_mode.h"
 #include "fpmix/scaling.h"
+#include "fpmix/shapes.h"
 #include "loops.h"
 #include "parallel.h"
 
@@ -23,10 +24,9 @@ struct Chunk {
 };
 
 fpmix_error validate(const fpmix_unscale_item& item) {
-  const auto narrow = [](int64_t t) { return t == FPMIX_F32 || t == FPMIX_F16 || t == FPMIX_BF16; };
   const bool wide = item.grad_type == FPMIX_F64;
-  if (!wide && !narrow(item.grad_type)) return "unscale: unknown gradient type";
-  if (item.add_type != FPMIX_NONE && (wide ? item.add_type != FPMIX_F64 : !narrow(item.add_type))) {
+  if (!wide && !is_float(item.grad_type)) return "unscale: unknown gradient type";
+  if (item.add_type != FPMIX_NONE && (wide ? item.add_type != FPMIX_F64 : !is_float(item.add_type))) {
     return "unscale: add_to's type does not suit the gradient's";
   }
   const bool narrow_out = item.out_type == FPMIX_F32 || item.out_type == FPMIX_BF16;

@@ -2,9 +2,9 @@
 
 from ctypes import Structure, c_char_p, c_double, c_int64, c_void_p
 
-VERSION = 1
+VERSION = 2
 
-NONE, F32, F16, BF16, F64 = range(5)
+NONE, F32, F16, BF16, F64, E4M3, E5M2 = range(7)
 
 
 class Threads(Structure):
@@ -18,9 +18,19 @@ class ScaleRule(Structure):
     )
 
 
+class QTensor(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("data", "scale")),
+        *((name, c_int64) for name in ("format", "batch", "rows", "columns", "tile_rows", "tile_columns")),
+    )
+
+
 # The functions that return an `fpmix_error`, with their argument types.
 CHECKED: dict[str, list[type]] = {
     "fpmix_select_isa": [c_char_p],
     "fpmix_unscale": [c_void_p, c_int64, *[c_void_p] * 5],
     "fpmix_update_scale": [c_void_p] * 4,
+    "fpmix_quantize": [c_void_p, c_int64, *[c_void_p] * 4],
+    "fpmix_dequantize": [c_void_p, c_void_p, c_int64, c_void_p],
+    "fpmix_matmul_nt": [*[c_void_p] * 3, c_int64, c_void_p],
 }

@@ -30,6 +30,8 @@ inline int64_t type_of(const ffi::AnyBuffer& buffer) {
     case ffi::F64: return FPMIX_F64;
     case ffi::F16: return FPMIX_F16;
     case ffi::BF16: return FPMIX_BF16;
+    case ffi::F8E4M3FN: return FPMIX_E4M3;
+    case ffi::F8E5M2: return FPMIX_E5M2;
     default: return -1;
   }
 }

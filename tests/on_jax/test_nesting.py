@@ -60,6 +60,8 @@ def test_a_bad_microbatch_is_dropped(tx, stepper):
         optax.inject_hyperparams(lambda rate, limit: optax.chain(scaler(max_norm=limit), optax.sgd(rate)))(1.0, 99.0),
         optax.chain(scaler(), optax.inject_hyperparams(optax.sgd)(1.0)),
         fpmix.with_policy(optax.chain(scaler(), SGD), "fp16"),
+        optax.GradientTransformation(scaler(SGD).init, scaler(SGD).update),
+        optax.chain(scaler(), optax.GradientTransformationExtraArgs(SGD.init, lambda g, s, p: SGD.update(g, s))),
     ],
 )
 def test_arrangements_that_work(tx):
@@ -80,12 +82,17 @@ def test_arrangements_that_work(tx):
         (optax.partition({"a": scaler(SGD), "b": scaler(SGD)}, LABELS), "2 loss scalers"),
         (scaler(optax.MultiSteps(SGD, 2), max_norm=1.0), "Clip inside"),
         (optax.chain(scaler(max_norm=1.0), optax.MultiSteps(SGD, 2)), "Clip inside"),
-        (optax.GradientTransformation(scaler(SGD).init, scaler(SGD).update), "drops extra arguments"),
+        (optax.GradientTransformation(scaler(SGD).init, lambda g, s, p: (g, s)), "does not reach"),
     ],
 )
 def test_arrangements_that_are_refused(tx, message):
     with pytest.raises(ValueError, match=message):
         fpmix.apply_gradients(tx, PARAMS, tx.init(PARAMS), PARAMS)
+
+
+def test_a_masked_scaler_is_refused_under_plain_update_too():
+    with pytest.raises(ValueError, match="Put it ahead"):
+        train(optax.partition({"a": scaler(SGD), "b": SGD}, LABELS), [1.0], by_update)
 
 
 def test_fp16_parameters_need_masters():

@@ -88,6 +88,7 @@ def test_shard_map(backend, mesh):
     @jax.shard_map(mesh=mesh, in_specs=(P("x"), P()), out_specs=(P("x"), P(), P("x")))
     def run(part, whole):
         (part, whole), found_inf, _ = ops.unscale((part, whole), 2.0)
+        assert [set(jax.typeof(x).manual_axis_type.varying) for x in (part, whole, found_inf)] == [{"x"}, set(), {"x"}]
         return part, whole, found_inf[None]
 
     part, whole, found_inf = jax.jit(run)(jnp.array([2.0, np.nan]), jnp.array([6.0]))

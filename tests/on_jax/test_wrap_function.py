@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec as P
 
 import fpmix
 from fpmix import Policy
+from nestings import NESTINGS
 from support import assert_close, assert_same_bits, normal, relative_error
 
 W, X = jnp.asarray(normal(0, 8, 8)), jnp.asarray(normal(1, 4, 8))
@@ -36,45 +36,6 @@ def test_rounds_operands_and_result(policy, dtype, jit):
 
     result = jit(fpmix.wrap(lambda p, x: x @ p["w"], policy))(PARAMS, X)
     assert_same_bits(result, rounded(rounded(X) @ rounded(W)).astype(np.float32))
-
-
-@jax.custom_jvp
-def with_jvp(w, x):
-    return x @ w
-
-
-with_jvp.defjvp(lambda p, t: (p[1] @ p[0], 3 * (p[1] @ t[0]) + t[1] @ p[0]))
-
-
-@jax.custom_vjp
-def with_vjp(w, x):
-    return x @ w
-
-
-with_vjp.defvjp(lambda w, x: (x @ w, (w, x)), lambda saved, g: (3 * saved[1].T @ g, g @ saved[0].T))
-
-
-def in_shard_map(w, x):
-    mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
-    return jax.shard_map(lambda w, x: x @ w, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))(w, x)
-
-
-NESTINGS = {
-    "raw": lambda w, x: x @ w,
-    "einsum": lambda w, x: jnp.einsum("oi,bi->bo", w.T, x),
-    "jit": jax.jit(lambda w, x: x @ w),
-    "scan": lambda w, x: jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=2)[0],
-    "scan over weights": lambda w, x: jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, jnp.stack([w, w]))[0],
-    "fori": lambda w, x: jax.lax.fori_loop(0, 2, lambda _, h: jnp.tanh(h @ w), x),
-    "cond": lambda w, x: jax.lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: -x @ w),
-    "remat": jax.checkpoint(lambda w, x: jnp.tanh(x @ w)),
-    "vmap": jax.vmap(lambda w, x: x @ w, in_axes=(None, 0)),
-    "shard_map": in_shard_map,
-    "custom_jvp": with_jvp,
-    "custom_vjp": with_vjp,
-    "custom_vjp in scan": lambda w, x: jax.lax.scan(lambda h, _: (with_vjp(w, h) / 3, None), x, length=2)[0],
-    "conv": lambda w, x: jax.lax.conv(x[None], w.reshape(8, 4, 2), (1,), "VALID"),
-}
 
 
 @pytest.mark.parametrize("name", NESTINGS)
@@ -202,3 +163,11 @@ def test_bad_models():
         fpmix.wrap(dict, "fp16")
     with pytest.raises(TypeError, match="first positional"):
         fpmix.wrap(lambda params: params, "fp16")(params=W)
+
+
+@pytest.mark.parametrize("outer", [lambda a, b: jnp.einsum("i,j->ij", a, b), lambda a, b: a[:, None] @ b[None]])
+def test_a_position_table_is_not_narrowed(outer):
+    def table(gain):
+        return gain * jnp.sin(outer(jnp.arange(4096.0), 1e4 ** -jnp.linspace(0, 1, 8)))
+
+    assert_close(fpmix.wrap(table, "bf16")(X[0]), table(X[0]), atol=1e-6)

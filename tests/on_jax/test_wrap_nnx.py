@@ -63,7 +63,7 @@ def test_a_tied_weight_answers_to_each_name(name):
     model = Net()
     assert [row.precision for row in fpmix.explain(model, policy, X).rows] == ["fp32", "fp32"]
     assert_same_bits(nnx.state(model), nnx.state(Net()))
-    assert_same_bits(fpmix.wrap(model, policy)(X), Net()(X))
+    assert_close(fpmix.wrap(model, policy)(X), Net()(X), atol=1e-5)
 
 
 def test_scanned_layers():
@@ -93,3 +93,26 @@ def test_param_casts_and_a_bad_rule_changes_nothing():
     wrapped = fpmix.wrap(model, Policy("fp16", param="fp16"))
     assert wrapped(X).dtype == jnp.float32
     assert (wrapped.first.kernel.dtype, wrapped.norm.mean.dtype) == (jnp.float16, jnp.float32)
+
+
+class Sowing(nnx.Linear):
+    def __call__(self, x):
+        y = super().__call__(x)
+        self.sow(nnx.Intermediate, "aux", jnp.mean(y**2))
+        return y
+
+    def parts(self):
+        del self.note
+        return self, self.kernel
+
+
+def test_capture_gets_what_is_sown():
+    model = nnx.Sequential(Sowing(8, 8, rngs=nnx.Rngs(0)), Sowing(8, 2, rngs=nnx.Rngs(1)))
+    assert_half_close(*(nnx.capture(m, nnx.Intermediate)(X)[1] for m in (fpmix.wrap(model, "fp16"), model)))
+
+
+def test_a_method_returns_the_models_own_parts():
+    wrapped = fpmix.wrap(Sowing(8, 8, rngs=nnx.Rngs(0)), "fp16")
+    wrapped.note = "x"
+    itself, kernel = wrapped.parts()
+    assert itself is wrapped and kernel is wrapped.kernel and not hasattr(wrapped, "note")

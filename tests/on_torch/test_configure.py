@@ -133,3 +133,20 @@ def test_misuse_is_named_and_changes_nothing():
     model(X).sum().backward()
     with pytest.raises(RuntimeError, match=r"optimizer.backward\(loss\)"):
         optimizer.step()
+
+
+def test_gradients_with_another_scale_are_refused():
+    (model, optimizer, _), (head, head_optimizer, _) = build("fp16"), build("bf16")
+    optimizer.backward(head(model(X).repeat(1, 2)).sum())
+    with pytest.raises(RuntimeError, match="one GradScaler"):
+        head_optimizer.step()
+    optimizer.zero_grad()
+    model(X).sum().backward()
+    with pytest.raises(RuntimeError, match="this optimizer's scale"):
+        optimizer.step()
+
+
+def test_the_criterion_gets_float32():
+    for given in (nn.MSELoss(), nn.functional.mse_loss):
+        _, _, criterion = fpmix_torch.configure(nn.Identity(), criterion=given)
+        assert criterion(torch.full((1,), 400.0).half(), target=torch.zeros(1).half()) == 160_000

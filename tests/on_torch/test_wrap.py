@@ -168,3 +168,44 @@ def test_bad_input():
         wrap(layer(), Policy("fp16", rules={"linear1.wieght": "fp32"}))
     with pytest.raises(TypeError, match="instance of"):
         wrap(nn.Linear, "fp16")
+
+
+def test_a_layer_taken_from_a_wrapped_model_follows_its_new_one():
+    base = wrap(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), "fp16")
+    assert base[0](X).dtype == F32
+    with ProductTypes() as types:
+        wrap(nn.Sequential(base[0], nn.Linear(8, 2)), "bf16")(X)
+    assert types.seen == [BF16, BF16]
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("policy", [Policy("fp16", rules={"0.weight": "fp32"}), "fp8"])
+def test_a_checkpointed_function_keeps_the_policy(policy, reentrant):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            y = self.run(lambda x: self.run(self[1], x @ self[0].weight).sin() @ self[0].weight, x)
+            with torch.autocast("cpu", enabled=False):
+                return self.run(self[1], y.float())
+
+    results = []
+    for run in ((lambda f, x: checkpoint(f, x, use_reentrant=reentrant)), (lambda f, x: f(x))):
+        torch.manual_seed(0)
+        model = Model(nn.Linear(8, 8, bias=False), nn.Linear(8, 8))
+        model.run = run
+        results.append(output_and_grads(wrap(model, policy)))
+    assert_same_bits(*results)
+
+
+def test_half_weights_in_products_that_autocast_skips():
+    model = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)).eval()
+    expected = model(X)
+    with pytest.warns(UserWarning, match="float32"):
+        assert relative_error(wrap(model, Policy("fp16", param="fp16"))(X), expected) < 2e-3
+
+
+def test_export_works_and_data_parallel_is_refused():
+    model = wrap(nn.Sequential(nn.Linear(8, 8)), "bf16")
+    assert_same_bits(torch.export.export(model, (X,)).module()(X), model(X))
+    with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+        model._replicate_for_data_parallel()

@@ -1,10 +1,12 @@
 // One instruction set's table of loops. The build names it FPMIX_LOOPS.
 #include "../loops.h"
 
+#include "gemm.h"
+#include "quantize.h"
 #include "unscale.h"
 
 namespace fpmix {
 
-const Loops FPMIX_LOOPS = {unscale_chunk};
+const Loops FPMIX_LOOPS = {unscale_chunk, amax_patch, encode_patch, transpose_bytes, decode_row, multiply_block};
 
 }  // namespace fpmix

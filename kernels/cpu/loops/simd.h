@@ -13,6 +13,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "fpmix/abi.h"
@@ -25,6 +27,8 @@ namespace {
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
+#elif defined(FPMIX_GENERIC_LANES)  // lets any processor test the loops at AVX-512's width
+constexpr int kLanes = FPMIX_GENERIC_LANES;
 #else
 constexpr int kLanes = 4;
 #endif
@@ -66,6 +70,25 @@ FPMIX_INLINE Floats widen_f16(Shorts codes) {
 #endif
 }
 
+// Each lane must fit.
+FPMIX_INLINE Shorts narrow(Words codes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(codes)), _mm256_extracti128_si256(__m256i(codes), 1)));
+#else
+  return __builtin_convertvector(codes, Shorts);
+#endif
+}
+
+FPMIX_INLINE Shorts narrow_f16(Floats x) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  return narrow(encode_f16(x));
+#endif
+}
+
 FPMIX_INLINE void to_doubles(Floats x, Doubles& low, Doubles& high) {
 #if defined(__AVX512F__)
   low = _mm512_cvtps_pd(_mm512_castps512_ps256(x));
@@ -74,8 +97,9 @@ FPMIX_INLINE void to_doubles(Floats x, Doubles& low, Doubles& high) {
   low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
   high = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
 #else
-  low = Doubles{x[0], x[1]};
-  high = Doubles{x[2], x[3]};
+  typedef float Half __attribute__((vector_size(2 * kLanes)));
+  low = __builtin_convertvector(load_raw<Half>(&x), Doubles);
+  high = __builtin_convertvector(load_raw<Half>(reinterpret_cast<char*>(&x) + sizeof(Half)), Doubles);
 #endif
 }
 
@@ -87,6 +111,32 @@ FPMIX_INLINE Doubles add_exact_product(Doubles sum, Doubles a, Doubles b) {
   return _mm256_fmadd_pd(a, b, sum);
 #else
   return sum + a * b;
+#endif
+}
+
+FPMIX_INLINE Floats add_exact_product(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__) && !defined(FPMIX_GENERIC_LANES)
+  return vfmaq_f32(sum, a, b);
+#else
+  return sum + a * b;
+#endif
+}
+
+FPMIX_INLINE uint32_t largest_lane(Words x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_epu32(__m512i(x));
+#elif defined(__AVX2__)
+  __m128i half = _mm_max_epu32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  half = _mm_max_epu32(half, _mm_shuffle_epi32(half, 0x4e));
+  return _mm_cvtsi128_si32(_mm_max_epu32(half, _mm_shuffle_epi32(half, 0xb1)));
+#else
+  uint32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = larger(largest, uint32_t(x[lane]));
+  return largest;
 #endif
 }
 
@@ -106,17 +156,33 @@ FPMIX_INLINE Floats store(char* to, Floats x) {
   if constexpr (kType == FPMIX_F32) {
     store_raw(to, x);
     return x;
+  } else if constexpr (kType == FPMIX_F16) {
+    const Shorts codes = narrow_f16(x);
+    store_raw(to, codes);
+    return widen_f16(codes);
   } else {
-    static_assert(kType == FPMIX_BF16);
     const Words codes = encode_bf16(x);
-    store_raw(to, __builtin_convertvector(codes, Shorts));
+    store_raw(to, narrow(codes));
     return decode_bf16<Floats>(codes);
   }
 }
 
-// Asks for the line a page ahead: the processor's own prefetcher stops at each page's end.
-FPMIX_INLINE void prefetch_ahead(const char* at) {
-  __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(at) + 4096), 0, 2);
+// Stores the first `count` values of kVectors vectors.
+template <int kType, int kVectors>
+FPMIX_INLINE void store_some(char* to, const Floats* values, int64_t count) {
+  char spare[kVectors * sizeof(Floats)];
+  char* at = count >= kVectors * kLanes ? to : spare;
+#pragma GCC unroll 8
+  for (int v = 0; v < kVectors; ++v) store<kType>(at + v * kLanes * kBytes<kType>, values[v]);
+  if (count < kVectors * kLanes) memcpy(to, spare, count * kBytes<kType>);
+}
+
+// The processor's own prefetcher stops at each page's end, so streams ask for the line a page ahead.
+constexpr int64_t kPage = 4096;
+
+// Asks for the line `ahead` bytes after `at`, which need not exist.
+FPMIX_INLINE void prefetch(const void* at, int64_t ahead = kPage) {
+  __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(at) + ahead), 0, 2);
 }
 
 template <int kValue>
@@ -131,6 +197,11 @@ FPMIX_INLINE auto dispatch(int64_t value, Body body) {
     if (value != kFirst) return dispatch<kRest...>(value, body);
   }
   return body(Constant<kFirst>{});
+}
+
+template <class Body>
+FPMIX_INLINE auto dispatch_float(int64_t type, Body body) {
+  return dispatch<FPMIX_F32, FPMIX_F16, FPMIX_BF16>(type, body);
 }
 
 }  // namespace

@@ -30,8 +30,8 @@ double unscale_run(const char* grad, const char* add_to, char* out, int64_t size
   };
 
   for (; size >= kSums; size -= kSums) {
-    prefetch_ahead(grad);
-    if constexpr (kAdd != FPMIX_NONE) prefetch_ahead(add_to);
+    prefetch(grad);
+    if constexpr (kAdd != FPMIX_NONE) prefetch(add_to);
     group(grad, add_to, out);
     grad += kSums * kBytes<kGrad>;
     add_to += kSums * kBytes<kAdd>;
@@ -55,7 +55,7 @@ double unscale_run(const char* grad, const char* add_to, char* out, int64_t size
 
 double unscale_chunk(const fpmix_unscale_item& item, int64_t begin, int64_t end, float inverse,
                      float add_inverse) {
-  return dispatch<FPMIX_F32, FPMIX_F16, FPMIX_BF16>(item.grad_type, [&](auto g) {
+  return dispatch_float(item.grad_type, [&](auto g) {
     return dispatch<FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16>(item.add_type, [&](auto a) {
       return dispatch<FPMIX_NONE, FPMIX_F32, FPMIX_BF16>(item.out_type, [&](auto o) {
         constexpr int kGrad = decltype(g)::value, kAdd = decltype(a)::value, kOut = decltype(o)::value;

@@ -16,12 +16,12 @@ extern "C" {
 #define FPMIX_EXPORT __attribute__((visibility("default")))
 
 /* Raised with every change to this file, so that a stale build is refused. */
-#define FPMIX_ABI_VERSION 1
+#define FPMIX_ABI_VERSION 2
 FPMIX_EXPORT int64_t fpmix_abi_version(void);
 
 typedef const char* fpmix_error;
 
-enum { FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16, FPMIX_F64 };
+enum { FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16, FPMIX_F64, FPMIX_E4M3, FPMIX_E5M2 };
 
 /* The threads that a call may use. Borrowing the framework's own avoids competing with them while
  * they spin. With neither `submit` nor `openmp`, the call starts threads and joins them. */
@@ -75,6 +75,29 @@ enum {
 FPMIX_EXPORT fpmix_error fpmix_update_scale(float* scale, int32_t* counters,
                                             const uint8_t* found_inf,
                                             const fpmix_scale_rule* rule);
+
+/* `batch` row-major FP8 matrices, and a row-major grid of scales for each. A tile is 1x32, 1x128,
+ * 128x128, 1x0 (a whole row) or 0x0 (one scale for the whole batch). Edge tiles are short. */
+typedef struct {
+  uint8_t* data;
+  float* scale;
+  int64_t format;
+  int64_t batch, rows, columns;
+  int64_t tile_rows, tile_columns;
+} fpmix_qtensor;
+
+/* Quantises `x` into `q`, and each of its matrices' transposes into `transposed`. Either may be
+ * NULL. `given`, if not NULL, holds the scales for `q`, and there is no `transposed`. */
+FPMIX_EXPORT fpmix_error fpmix_quantize(const void* x, int64_t type, const float* given,
+                                        const fpmix_qtensor* q, const fpmix_qtensor* transposed,
+                                        const fpmix_threads* threads);
+
+FPMIX_EXPORT fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int64_t type,
+                                          const fpmix_threads* threads);
+
+/* out[M,N] = a[M,K] * transpose(b[N,K]), with a batch of 1. Each sum runs over K in order. */
+FPMIX_EXPORT fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out,
+                                         int64_t type, const fpmix_threads* threads);
 
 #ifdef __cplusplus
 }

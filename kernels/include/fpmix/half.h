@@ -30,4 +30,17 @@ FPMIX_INLINE F decode_f16(Bits<F> code) {
   return reinterpret<F>(value | ((code & 0x8000u) << 16));
 }
 
+// Rounds to nearest even.
+template <class F>
+FPMIX_INLINE Bits<F> encode_f16(F x) {
+  const Bits<F> bits = bits_of(x) & ~kSignBit;
+  const F magnitude = reinterpret<F>(bits);
+  const Bits<F> normal = (bits - (112u << 23) + 0xfffu + ((bits >> 13) & 1u)) >> 13;
+  // The last place of 0.5 is that of a subnormal, so the addition rounds.
+  const Bits<F> subnormal = bits_of(magnitude + 0.5f) & 0x7ffu;
+  const Bits<F> finite = magnitude < 0x1p-14f ? subnormal : normal;
+  const Bits<F> special = x != x ? splat<Bits<F>>(0x7e00u) : splat<Bits<F>>(0x7c00u);
+  return (magnitude < 65520.0f ? finite : special) | ((bits_of(x) & kSignBit) >> 16);
+}
+
 }  // namespace fpmix

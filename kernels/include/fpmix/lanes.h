@@ -51,6 +51,16 @@ FPMIX_INLINE V splat(T value) {
   return value - V{};
 }
 
+template <class V>
+FPMIX_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+FPMIX_INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
+
 constexpr uint32_t kSignBit = 0x80000000u;
 constexpr uint32_t kInfinityBits = 0x7f800000u;
 constexpr uint32_t kNanBits = 0x7fc00000u;

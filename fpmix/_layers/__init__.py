@@ -1,0 +1,1 @@
+"""Flax layers that multiply in FP8."""

@@ -1,0 +1,142 @@
+"""`quantize`, `dequantize` and `matmul_nt` for JAX."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fpmix._ops import native
+from fpmix_kernels import formats
+from fpmix_kernels.formats import FORMATS, Block, QTensor
+from fpmix_kernels.portable import fp8 as portable
+
+jax.tree_util.register_dataclass(QTensor, data_fields=["data", "scale"], meta_fields=["block"])
+
+# The name scope around a product that is FP8 already, so that a policy leaves it.
+SCOPE = "fpmix_fp8"
+
+
+def quantize(
+    x: Any,
+    format: str,
+    *,
+    block: Block = None,
+    scale: Any = None,
+    with_transpose: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Casts `x` to FP8 with power-of-two scales, and returns a `QTensor`. It has no derivative.
+
+    A tile that holds inf or NaN gets a NaN scale, so a non-finite value never turns finite.
+
+    Args:
+        format: "e4m3" or "e5m2".
+        block: `None` for one scale, or a tile of the last two axes: (1, -1), (1, 32), (1, 128), (128, 128).
+        scale: Scales to use instead. Finite values then saturate, and the others become NaN.
+        with_transpose: Returns a pair, whose second is `quantize(x.mT, ...)`, made in the same pass.
+    """
+    if scale is not None:
+        if not any(isinstance(s, jax.core.Tracer) for s in jax.tree.leaves(scale)):
+            formats.check_scale_values(np.asarray(scale, np.float64))
+        scale = jnp.asarray(scale, jnp.float32)
+    x = jnp.asarray(x)
+    block = formats.check_quantize(x, format, block, scale, with_transpose)
+    pair = Kernels.chosen(backend).quantize(x, format, block, True, with_transpose, scale)
+    return pair if with_transpose else pair[0]
+
+
+def dequantize(q: QTensor, dtype: Any = jnp.float32, *, backend: str | None = None) -> jax.Array:
+    """`q.data * q.scale`, computed in float32 and rounded to `dtype`."""
+    formats.check_qtensor("q", q)
+    return Kernels.chosen(backend).dequantize(q, _as_dtype(dtype))
+
+
+def matmul_nt(a: QTensor, b: QTensor, *, dtype: Any = jnp.float32, backend: str | None = None) -> jax.Array:
+    """`a[M, K] · b[N, K]ᵀ`, scaled and summed in float32, and rounded to `dtype`."""
+    formats.check_matmul(a, b)
+    with jax.named_scope(SCOPE):
+        return Kernels.chosen(backend).matmul_nt(a, b, _as_dtype(dtype))
+
+
+def _as_dtype(dtype: Any) -> Any:
+    formats.check_float("dtype", dtype)
+    return jnp.dtype(dtype)
+
+
+def _tile(block: Block) -> np.ndarray:
+    return np.array(formats.as_tile(block), np.int64)
+
+
+def _without_derivative(function: Any, *arrays: Any) -> Any:
+    """Bit operations have a derivative of zero, which would be silently wrong."""
+
+    def refuse(*_: Any) -> Any:
+        raise TypeError(
+            "an FP8 cast has no derivative, and so dot has only a first one, in reverse mode. "
+            "Differentiate through fpmix.ops.dot, or pass the array through jax.lax.stop_gradient."
+        )
+
+    guarded = jax.custom_jvp(function)
+    guarded.defjvp(refuse)
+    return guarded(*arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The operations on one back end, for arguments that have been checked."""
+
+    backend: str
+
+    @classmethod
+    def chosen(cls, requested: str | None) -> "Kernels":
+        return cls(native.choose(requested).name)
+
+    # Each is jitted: outside jit, a bare FFI call is compiled again every time.
+
+    @functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5), inline=True)
+    def quantize(
+        self, x: Any, format: str, block: Block, straight: bool, transposed: bool, scale: Any = None
+    ) -> tuple[Any, Any]:
+        sides = [flip for flip, wanted in ((False, straight), (True, transposed)) if wanted]
+
+        def run(x: Any, scale: Any) -> list[QTensor]:
+            if self.backend == "portable" or not sides:
+                return [portable.quantize(jnp, x.mT if flip else x, format, block, scale) for flip in sides]
+            results = [
+                jax.ShapeDtypeStruct(shape, dtype)
+                for data in (formats.transposed_shape(x.shape) if flip else x.shape for flip in sides)
+                for shape, dtype in ((data, FORMATS[format].dtype_name), (formats.grid_shape(data, block), "float32"))
+            ]
+            inputs = (x,) if scale is None else (x, scale)
+            flat = native.call("quantize", results)(
+                *inputs, tile=_tile(block), straight=straight, transposed=transposed
+            )
+            return [QTensor(data, scale, block) for data, scale in zip(flat[::2], flat[1::2], strict=True)]
+
+        made = _without_derivative(run, x, scale)
+        return made[0] if straight else None, made[-1] if transposed else None
+
+    @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
+    def dequantize(self, q: QTensor, dtype: Any) -> jax.Array:
+        if self.backend == "portable":
+            return portable.dequantize(jnp, q, dtype)
+        return native.call("dequantize", jax.ShapeDtypeStruct(q.data.shape, dtype))(
+            q.data, q.scale, tile=_tile(q.block)
+        )
+
+    @functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
+    def matmul_nt(self, a: QTensor, b: QTensor, dtype: Any) -> jax.Array:
+        if self.backend == "portable":
+            return portable.matmul_nt(jnp, a, b, dtype)
+        call = native.call("matmul_nt", jax.ShapeDtypeStruct((a.data.shape[0], b.data.shape[0]), dtype))
+        return call(a.data, a.scale, b.data, b.scale, a_tile=_tile(a.block), b_tile=_tile(b.block))
+
+    def to_bf16(self, x: jax.Array) -> jax.Array:
+        # Under jit, XLA would drop a bare cast that the product widens again.
+        return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7).astype(jnp.bfloat16)
+
+    def bf16_matmul_nt(self, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+        return jnp.matmul(a, b.T, preferred_element_type=jnp.float32).astype(dtype)

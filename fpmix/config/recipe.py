@@ -1,0 +1,61 @@
+"""`Recipe`: how a product is computed in FP8."""
+
+import dataclasses
+from typing import Any
+
+from fpmix_kernels.formats import Block, as_format
+from fpmix_kernels.linear import Plan
+
+# The tiles of activations and gradients, the tiles of weights, and the gradients' format.
+_RECIPES: dict[str, tuple[Block, Block, str]] = {
+    "tensorwise": (None, None, "e5m2"),
+    "rowwise": ((1, -1), (1, -1), "e4m3"),
+    "blockwise": ((1, 128), (128, 128), "e4m3"),
+    "mxfp8": ((1, 32), (1, 32), "e4m3"),
+}
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Recipe:
+    """The formats and scales of an FP8 product and its two gradients. It holds no state.
+
+    Args:
+        name: "tensorwise", "rowwise", "blockwise" or "mxfp8".
+        grad_format: The output gradient's format. The default is "e5m2" for tensorwise, else "e4m3".
+        fp8_weight_grad: If false, the weight's gradient is a bfloat16 product.
+    """
+
+    name: str
+    grad_format: str
+    fp8_weight_grad: bool
+
+    def __init__(self, name: str, *, grad_format: str | None = None, fp8_weight_grad: bool = True) -> None:
+        if not isinstance(name, str) or name not in _RECIPES:
+            raise ValueError(f"{name!r} is not a recipe. Choose from: {', '.join(map(repr, _RECIPES))}.")
+        if not isinstance(fp8_weight_grad, bool):
+            raise TypeError(f"fp8_weight_grad must be True or False, not {fp8_weight_grad!r}.")
+        grad_format = _RECIPES[name][2] if grad_format is None else as_format("grad_format", grad_format)
+        for field, value in (("name", name), ("grad_format", grad_format), ("fp8_weight_grad", fp8_weight_grad)):
+            object.__setattr__(self, field, value)
+
+    def __str__(self) -> str:
+        varied = [] if self.grad_format == _RECIPES[self.name][2] else [f"{self.grad_format} dy"]
+        return ", ".join([f"fp8:{self.name}", *varied, *([] if self.fp8_weight_grad else ["bf16 dw"])])
+
+
+def names_a_recipe(value: Any) -> bool:
+    return isinstance(value, Recipe) or (isinstance(value, str) and value.strip().partition(":")[0] == "fp8")
+
+
+def as_recipe(value: Any) -> Recipe:
+    """From a `Recipe`, its name, "fp8" or "fp8:<name>"."""
+    if isinstance(value, Recipe):
+        return value
+    if isinstance(value, str):
+        value = "tensorwise" if value.strip() == "fp8" else value.strip().removeprefix("fp8:")
+    return Recipe(value)
+
+
+def plan_of(recipe: Recipe) -> Plan:
+    block, weight_block, _ = _RECIPES[recipe.name]
+    return Plan(block, weight_block, recipe.grad_format, recipe.fp8_weight_grad)

@@ -1,0 +1,111 @@
+"""The differentiable FP8 product, for torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from fpmix.config.recipe import Recipe, as_recipe, plan_of
+from fpmix_kernels import contraction, linear
+from fpmix_kernels.formats import QTensor
+from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops import native
+from fpmix_torch._ops.fp8 import Kernels, check_tensors
+
+
+def dot(x: Tensor, w: Tensor, recipe: Recipe | str, *, backend: str | None = None) -> Tensor:
+    """`x[..., K] · w[K, N]` in `x`'s dtype. The product and both its gradients follow the FP8 recipe."""
+    return dot_in(x, w, as_recipe(recipe), None, backend)
+
+
+def dot_in(x: Tensor, w: Tensor, recipe: Recipe, dtype: torch.dtype | None, backend: str | None = None) -> Tensor:
+    """`dot` with a choice of result type. A policy sees it as one operation, and leaves it."""
+    if not torch.compiler.is_compiling() and has_torch_function((x, w)):
+        return handle_torch_function(dot_in, (x, w), x, w, recipe, dtype, backend)
+    check_tensors(x=x, w=w)
+    linear.check(x, w)
+    return contract(x, w, (((x.ndim - 1,), (0,)), ((), ())), 1, recipe, dtype or x.dtype, backend)
+
+
+def contract(
+    lhs: Tensor, rhs: Tensor, dimensions: Any, weight: int, recipe: Recipe, dtype: Any, backend: str | None = None
+) -> Tensor:
+    """JAX's `dot_general` in FP8, where operand number `weight` is the weight."""
+    kernels, plan = Kernels.chosen(backend, lhs), plan_of(recipe)
+
+    def multiply(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
+        if x.ndim == 3:
+            if not len(x):
+                return (x @ (w.mT if flipped else w)).to(dtype)
+            return torch.stack([multiply(a, b, flipped) for a, b in zip(x.unbind(), w.unbind(), strict=True)])
+        if w.stride(0) < w.stride(1):
+            # So that the gradient has the weight's layout.
+            w, flipped = w.T, not flipped
+        return _Product.apply(x, w, kernels, plan, flipped, (_wants_grad(x), _wants_grad(w)), dtype)[0]
+
+    return contraction.contract(xp, multiply, lhs, rhs, dimensions, weight)
+
+
+def _wants_grad(x: Tensor) -> bool:
+    return torch.is_grad_enabled() and native.may_require_grad(x)
+
+
+class _Product(torch.autograd.Function):
+    """Returns the product, an anchor for `_FirstOrderOnly`, and the four arrays that backward needs."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, w: Tensor, kernels: Kernels, plan: Any, flipped: bool, wanted: Any, dtype: Any) -> Any:
+        y, saved = linear.forward(kernels, plan, x, w, flipped, wanted, dtype)
+        return y, y.new_zeros(()), *_arrays(saved.x), *_arrays(saved.w)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        x, w, ctx.kernels, ctx.plan, ctx.flipped, _, _ = inputs
+        ctx.dtypes = x.dtype, w.dtype
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[x for x in output[2:] if x is not None])
+        ctx.save_for_backward(*output[1:])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, *_: Any) -> Any:
+        if dy is None:
+            return (None,) * 7
+        anchor, x, x_scale, w, w_scale = ctx.saved_tensors
+        saved = linear.Saved(
+            x if x_scale is None else QTensor(x, x_scale, ctx.plan.block),
+            None if w is None else QTensor(w, w_scale, ctx.plan.weight_block),
+        )
+        grads = linear.backward(ctx.kernels, ctx.plan, saved, dy.detach(), ctx.flipped, ctx.dtypes)
+        if torch.is_grad_enabled():
+            grads = tuple(None if g is None else _FirstOrderOnly.apply(g, anchor, dy) for g in grads)  # type: ignore[assignment]
+        return *grads, None, None, None, None, None
+
+
+def _arrays(saved: Any) -> tuple[Any, Any]:
+    # A copy, because a function cannot both return its input and save it.
+    if isinstance(saved, Tensor):
+        return saved.clone(), None
+    return (None, None) if saved is None else (saved.data, saved.scale)
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Ties a gradient to what it was computed from, so that differentiating it fails instead of giving zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(grad: Tensor, anchor: Tensor, dy: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(
+            "an FP8 product has only a first derivative. For a gradient penalty, give its layers a rule for bf16."
+        )

@@ -1,0 +1,126 @@
+"""`quantize`, `dequantize` and `matmul_nt` for torch."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fpmix_kernels import formats
+from fpmix_kernels.formats import FORMATS, Block, QTensor, as_tile
+from fpmix_kernels.portable import fp8 as portable
+from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops import native, native_fp8
+
+pytree.register_pytree_node(
+    QTensor,
+    lambda q: ([q.data, q.scale], q.block),
+    lambda arrays, block: QTensor(*arrays, block),  # type: ignore[call-arg]
+    serialized_type_name="fpmix.QTensor",
+)
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    block: Block = None,
+    scale: Any = None,
+    with_transpose: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Casts `x` to FP8 with power-of-two scales, and returns a `QTensor`, detached from autograd.
+
+    A tile that holds inf or NaN gets a NaN scale, so a non-finite value never turns finite.
+
+    Args:
+        format: "e4m3" or "e5m2".
+        block: `None` for one scale, or a tile of the last two axes: (1, -1), (1, 32), (1, 128), (128, 128).
+        scale: Scales to use instead. Finite values then saturate, and the others become NaN.
+        with_transpose: Returns a pair, whose second is `quantize(x.mT, ...)`, made in the same pass.
+    """
+    check_tensors(x=x)
+    if scale is not None:
+        if not torch.compiler.is_compiling():
+            _check_if_known(scale)
+        scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device).detach()
+    block = formats.check_quantize(x, format, block, scale, with_transpose)
+    pair = Kernels.chosen(backend, x).quantize(x.detach(), format, block, True, with_transpose, scale)
+    return pair if with_transpose else pair[0]
+
+
+def dequantize(q: QTensor, dtype: torch.dtype = torch.float32, *, backend: str | None = None) -> Tensor:
+    """`q.data * q.scale`, computed in float32 and rounded to `dtype`."""
+    formats.check_qtensor("q", q)
+    formats.check_float("dtype", dtype)
+    check_tensors(data=q.data, scale=q.scale)
+    return Kernels.chosen(backend, q.data).dequantize(q, dtype)
+
+
+def matmul_nt(a: QTensor, b: QTensor, *, dtype: torch.dtype = torch.float32, backend: str | None = None) -> Tensor:
+    """`a[M, K] · b[N, K]ᵀ`, scaled and summed in float32, and rounded to `dtype`."""
+    formats.check_matmul(a, b)
+    formats.check_float("dtype", dtype)
+    check_tensors(a=a.data, a_scale=a.scale, b=b.data, b_scale=b.scale)
+    return Kernels.chosen(backend, a.data).matmul_nt(a, b, dtype)
+
+
+def check_tensors(**tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
+            raise TypeError(f"{name} must be a dense torch tensor, not {type(x).__name__}. Convert it first.")
+    if len({x.device for x in tensors.values()}) > 1:
+        places = ", ".join(f"{name} is on {x.device}" for name, x in tensors.items())
+        raise ValueError(f"{places}. Move them to one device.")
+
+
+def _check_if_known(scale: Any) -> None:
+    """Reading a GPU's values would sync, and under vmap there are none. A bad scale then gives NaN."""
+    with contextlib.suppress(RuntimeError):
+        if not isinstance(scale, Tensor) or scale.is_cpu:
+            formats.check_scale_values(np.array(torch.as_tensor(scale, dtype=torch.float64).tolist()))
+
+
+class Kernels(NamedTuple):
+    """The operations on one back end, for arguments that have been checked."""
+
+    is_native: bool
+
+    @classmethod
+    def chosen(cls, requested: str | None, like: Tensor) -> "Kernels":
+        return cls(native.is_chosen(requested, like.device.type))
+
+    def quantize(
+        self, x: Tensor, format: str, block: Block, straight: bool, transposed: bool, scale: Tensor | None = None
+    ) -> tuple[Any, Any]:
+        if not (self.is_native and (straight or transposed)):
+            first = portable.quantize(xp, x, format, block, scale) if straight else None
+            return first, portable.quantize(xp, x.mT, format, block, None) if transposed else None
+        dtype = getattr(torch, FORMATS[format].dtype_name)
+        flat = native_fp8.quantize(x, scale, dtype, as_tile(block), straight, transposed)
+        first = QTensor(flat[0], flat[1], block) if straight else None
+        return first, QTensor(flat[-2], flat[-1], block) if transposed else None
+
+    def dequantize(self, q: QTensor, dtype: torch.dtype) -> Tensor:
+        if self.is_native:
+            return native_fp8.dequantize(q.data, q.scale, as_tile(q.block), dtype)
+        return portable.dequantize(xp, q, dtype)
+
+    def matmul_nt(self, a: QTensor, b: QTensor, dtype: torch.dtype) -> Tensor:
+        if self.is_native:
+            return native_fp8.matmul_nt(a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block), dtype)
+        with without_autocast(a.data):
+            return portable.matmul_nt(xp, a, b, dtype)
+
+    def to_bf16(self, x: Tensor) -> Tensor:
+        return x.to(torch.bfloat16)
+
+    def bf16_matmul_nt(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        with without_autocast(a):
+            return (torch.mm(a, b.T, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float().T).to(dtype)
+
+
+def without_autocast(like: Tensor) -> Any:
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)

@@ -1,0 +1,65 @@
+"""Casts to and from FP8, and the product of two FP8 matrices."""
+
+from typing import Any
+
+from fpmix_kernels.formats import FORMATS, Block, QTensor, as_matrices, grid_shape
+from fpmix_kernels.portable.scaling import Array, inverse_scale, product
+
+_INFINITY_BITS = 0x7F800000
+
+
+def quantize(xp: Any, x: Array, format: str, block: Block, scale: Array | None) -> QTensor:
+    dtype, largest = getattr(xp, FORMATS[format].dtype_name), 1.75 * 2 ** FORMATS[format].top
+    x = xp.astype(x, xp.float32)
+    if scale is None:
+        scale = scale_for(xp, _tile_max(xp, x.view(xp.int32) & 0x7FFFFFFF, block), format)
+    else:
+        usable = ((scale.view(xp.int32) & 0x7FFFFF) == 0) & xp.isfinite(inverse_scale(xp, scale))
+        scale = xp.where(usable, scale, xp.nan)
+    scaled = product(xp, x, _spread(xp, 1.0 / scale, x.shape, block))
+    values = xp.where(xp.isfinite(x), xp.clip(scaled, -largest, largest), xp.nan)
+    return QTensor(xp.astype(values, dtype), scale, block)
+
+
+def scale_for(xp: Any, amax: Array, format: str) -> Array:
+    """The smallest power of two that brings `amax`, a magnitude's bits, within the format's range."""
+    # The addition carries into the exponent if the mantissa exceeds 1.75.
+    exponent = ((xp.clip(amax, None, _INFINITY_BITS) + 0x1FFFFF) >> 23) - FORMATS[format].top
+    scale = (xp.clip(exponent, 1, None) << 23).view(xp.float32)
+    return xp.where(amax >= _INFINITY_BITS, xp.nan, xp.where(amax < 1 << 23, 1.0, scale))
+
+
+def dequantize(xp: Any, q: QTensor, dtype: Any) -> Array:
+    return xp.astype(product(xp, xp.astype(q.data, xp.float32), _spread(xp, q.scale, q.data.shape, q.block)), dtype)
+
+
+def matmul_nt(xp: Any, a: QTensor, b: QTensor, dtype: Any) -> Array:
+    # FP8 times a power of two is exact even in bfloat16, so no device's reduced precision rounds it.
+    return xp.astype(dequantize(xp, a, xp.float32) @ dequantize(xp, b, xp.float32).T, dtype)
+
+
+def _tile_max(xp: Any, magnitudes: Array, block: Block) -> Array:
+    """As integers, magnitudes keep their order and NaN comes last, so a maximum cannot lose one."""
+    grid = grid_shape(magnitudes.shape, block)
+    if 0 in magnitudes.shape:
+        return xp.broadcast_to(xp.sum(magnitudes, dtype=xp.int32), grid)
+    if block is None:
+        return xp.max(magnitudes)
+    return xp.amax(_tiled(xp, magnitudes, block), (-3, -1)).reshape(grid)
+
+
+def _tiled(xp: Any, x: Array, block: tuple[int, int]) -> Array:
+    """`x` padded with zeros, as (..., tiles down, tile height, tiles across, tile width)."""
+    _, rows, columns = as_matrices(x.shape)
+    (down, across), width = grid_shape((rows, columns), block), columns if block[1] == -1 else block[1]
+    x = x.reshape(*x.shape[:-2], rows, columns)
+    x = xp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, down * block[0] - rows), (0, across * width - columns)])
+    return x.reshape(*x.shape[:-2], down, block[0], across, width)
+
+
+def _spread(xp: Any, grid: Array, shape: Any, block: Block) -> Array:
+    """Each tile's value, in a shape that broadcasts to `shape`."""
+    if block is None or block[1] == -1:
+        return grid
+    grid = xp.repeat(grid, block[1], -1)[..., : shape[-1]]
+    return grid if block[0] == 1 or len(shape) < 2 else xp.repeat(grid, block[0], -2)[..., : shape[-2], :]

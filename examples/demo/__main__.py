@@ -9,11 +9,11 @@ import torch
 from tqdm import tqdm
 
 from examples.demo import in_flax, in_torch, plot
-from examples.demo.task import Step, Task
+from examples.demo.task import STEPS, Step, Task
 from fpmix._ops.native import choose as choose_for_jax
 from fpmix_kernels.backend import choose
 
-POLICIES = ("fp32", "fp16")
+POLICIES = ("fp32", "fp16", "fp8")
 
 
 def train_each(framework: str, run_type: Any, task: Task, backend: str) -> dict[str, list[Step]]:
@@ -38,7 +38,7 @@ def train_each(framework: str, run_type: Any, task: Task, backend: str) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="a text to learn (default: Python's reference)")
-    parser.add_argument("--steps", type=int, default=400, help="steps per run (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=STEPS, help="steps per run (default: %(default)s)")
     parser.add_argument("--plot", type=Path, metavar="FILE", default=Path("demo.png"), help="(default: %(default)s)")
     options = parser.parse_args()
     if options.steps < 1:

@@ -150,6 +150,19 @@ def test_tied_frozen_and_subclassed_layers_stay_so():
     assert explain(plain, "fp8", X).rows[-1].precision == "bf16"
 
 
+def test_gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 50, "n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    plain, tokens = GPT2LMHeadModel(GPT2Config(**sizes)).eval(), torch.randint(50, (2, 9))
+    rows = explain(plain, Policy("fp8", rules={"lm_head.*": "fp8:rowwise"}), tokens).rows
+    assert [row.precision for row in rows] == ["fp8:tensorwise", "bf16", *["fp8:tensorwise"] * 3, "fp8:rowwise"]
+    model = wrap(copy.deepcopy(plain), "fp8")
+    assert_fp8_close(
+        *(torch.autograd.grad(m(tokens, labels=tokens).loss, list(m.parameters())) for m in (model, plain))
+    )
+
+
 def test_a_loss_scale_changes_no_bit_and_sees_overflow():
     model, scaler = wrap(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)), "fp8"), fpmix_torch.GradScaler()
     optimizer = torch.optim.SGD(model.parameters(), 0.0)

@@ -10,13 +10,15 @@ import jax
 Times = dict[str, list[float]]
 
 
-def race(contestants: dict[str, Callable[[], Any]], rounds: int = 21) -> Times:
-    """Each contestant's time in every round, in seconds."""
+def race(contestants: dict[str, Callable[[], Any]], rounds: int = 21, prepare: Callable[[str], Any] = str) -> Times:
+    """Each contestant's time in every round, in seconds. `prepare(name)` comes before each run, untimed."""
     times: Times = {name: [] for name in contestants}
     for round_ in range(rounds):
         for name in list(contestants)[:: -1 if round_ % 2 else 1]:
             # An untimed run first: the previous contestant's threads may still be spinning.
+            prepare(name)
             contestants[name]()
+            prepare(name)
             start = time.perf_counter()
             contestants[name]()
             times[name].append(time.perf_counter() - start)

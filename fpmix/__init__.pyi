@@ -1,6 +1,11 @@
 from . import linen as linen
 from . import nnx as nnx
 from . import ops as ops
+from ._lowbit.adam import adam as adam
+from ._lowbit.adam import adamw as adamw
+from ._lowbit.initialize import initialize as initialize
+from ._lowbit.memory import memory_report as memory_report
+from ._lowbit.state import adam_from_optax as adam_from_optax
 from ._ops.dot import dot_general as dot_general
 from ._policy.explain import explain as explain
 from ._policy.masters import with_policy as with_policy

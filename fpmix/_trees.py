@@ -30,6 +30,10 @@ def is_float(x: Any) -> bool:
     return hasattr(x, "dtype") and jax.numpy.issubdtype(x.dtype, jax.numpy.floating)
 
 
+def is_inexact(x: Any) -> bool:
+    return jax.numpy.issubdtype(jax.typeof(x).dtype, jax.numpy.inexact)
+
+
 def has_nnx_nodes(tree: Any) -> bool:
     """Whether `tree` holds NNX objects. It cannot if NNX, which is slow to import, is not loaded."""
     nnx = sys.modules.get("flax.nnx")

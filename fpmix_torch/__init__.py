@@ -9,12 +9,18 @@ from fpmix.config import Policy, Recipe, ScalerState, ScaleRule
 from fpmix_torch import ops
 from fpmix_torch._configure import configure
 from fpmix_torch._linear import Linear
+from fpmix_torch._lowbit.adam import Adam, AdamW
+from fpmix_torch._lowbit.initialize import initialize
+from fpmix_torch._lowbit.memory import memory_report
 from fpmix_torch._policy.explain import explain
 from fpmix_torch._policy.wrap import wrap
 from fpmix_torch._scaling.grad_scaler import GradScaler
+from fpmix_torch._scaling.gradients import clip_grad_norm_
 from fpmix_torch._scaling.tensor_scaler import TensorScaler
 
 __all__ = [
+    "Adam",
+    "AdamW",
     "GradScaler",
     "Linear",
     "Policy",
@@ -22,8 +28,11 @@ __all__ = [
     "ScaleRule",
     "ScalerState",
     "TensorScaler",
+    "clip_grad_norm_",
     "configure",
     "explain",
+    "initialize",
+    "memory_report",
     "ops",
     "wrap",
 ]

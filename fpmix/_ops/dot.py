@@ -94,9 +94,18 @@ class _Static:
     def forward(self, x: Any, w: Any, wanted: tuple[bool, bool]) -> tuple[jax.Array, linear.Saved]:
         return linear.forward(self.kernels, self.plan, x, w, self.flipped, wanted, self.dtype)
 
-    def backward(self, saved: linear.Saved, dy: Any) -> tuple[Any, Any]:
+    def forward_for_backward(self, x: Any, w: Any) -> tuple[jax.Array, list[Any]]:
+        """Always keeps four arrays, of which a vector of nothing stands for one that is not needed.
+
+        Where one trace is differentiated for different operands, JAX remembers only the last structure.
+        """
+        y, saved = self.forward(x.value, w.value, (x.perturbed, w.perturbed))
+        return y, [jnp.zeros(0) if array is None else array for array in linear.as_arrays(saved)]
+
+    def backward(self, arrays: list[Any], dy: Any) -> tuple[Any, Any]:
         if isinstance(dy, jax.custom_derivatives.SymbolicZero):
             return None, None
+        saved = linear.from_arrays(self.plan, *(None if x.ndim == 1 else x for x in arrays))
         return linear.backward(self.kernels, self.plan, saved, dy, self.flipped, self.operand_dtypes)
 
 
@@ -105,11 +114,7 @@ def _product(static: _Static, x: Any, w: Any) -> jax.Array:
     return static.forward(x, w, (False, False))[0]
 
 
-_product.defvjp(
-    lambda static, x, w: static.forward(x.value, w.value, (x.perturbed, w.perturbed)),
-    _Static.backward,
-    symbolic_zeros=True,
-)
+_product.defvjp(_Static.forward_for_backward, _Static.backward, symbolic_zeros=True)
 
 # Outside jit, shard_map cannot run a custom_vjp that takes symbolic zeros.
 _jitted_product = jax.jit(_product, static_argnums=0)

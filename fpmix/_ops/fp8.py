@@ -75,8 +75,8 @@ def _without_derivative(function: Any, *arrays: Any) -> Any:
 
     def refuse(*_: Any) -> Any:
         raise TypeError(
-            "an FP8 cast has no derivative, and so dot has only a first one, in reverse mode. "
-            "Differentiate through fpmix.ops.dot, or pass the array through jax.lax.stop_gradient."
+            "an FP8 cast has no derivative, and so an FP8 product has only a first one. For a gradient penalty, "
+            "give its layers a rule for bf16. In place of quantize and matmul_nt, differentiate fpmix.ops.dot."
         )
 
     guarded = jax.custom_jvp(function)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from fpmix import _trees
 from fpmix.config.weights import Origins
 
 Function = Callable[..., list[Any]]
@@ -36,9 +37,13 @@ def with_jvp(primal: Function, original: Function, narrowed: Narrowed, operands:
     return function
 
 
-def with_vjp(primal: Function, original: Function, narrowed: Narrowed, operands: Origins) -> Function:
+def with_vjp(primal: Function, original: Function, narrowed: Narrowed, operands: Origins, consts: int) -> Function:
+    """The first `consts` operands are values that the function closes over."""
+
     def forward(*primals: Any) -> Any:
-        moving = [i for i, p in enumerate(primals) if p.perturbed]
+        # All of its own arguments, perturbed or not: where one trace is differentiated for different
+        # ones, JAX remembers only the last structure of the residuals.
+        moving = [i for i, p in enumerate(primals) if p.perturbed or (i >= consts and _trees.is_inexact(p.value))]
 
         def pull(*arrays: Any) -> Any:
             results, back = jax.vjp(_only(original, arrays, moving), *(arrays[i] for i in moving))

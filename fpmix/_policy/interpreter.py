@@ -70,7 +70,8 @@ def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any
         original = functools.partial(_bind, eqn, eqn.params)
         primal = functools.partial(evaluate, policy, bodies[0][0], operands)
         if name == "custom_vjp_call":
-            return custom_rules.with_vjp(primal, original, functools.partial(narrowed, policy), operands)(*arrays)
+            rule = functools.partial(narrowed, policy)
+            return custom_rules.with_vjp(primal, original, rule, operands, eqn.params["num_consts"])(*arrays)
         # JAX transposes a tangent's products, which it cannot do to those in FP8.
         linear = functools.partial(narrowed, policy_without_fp8(policy))
         return custom_rules.with_jvp(primal, original, linear, operands, policy_without_fp8(policy) != policy)(*arrays)

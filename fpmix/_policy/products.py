@@ -10,7 +10,7 @@ from fpmix._ops import dot, fp8
 from fpmix.config import Policy, Recipe
 from fpmix.config.policy import Decision, decide
 from fpmix.config.precision import DTYPE_NAMES
-from fpmix.config.weights import SUMS_NOTHING, Origins, sums_nothing, weight_of
+from fpmix.config.weights import SUMS_NOTHING, Origins, builds_a_weight, sums_nothing, weight_of
 
 # The name scope around a product that a policy has already decided, so that an outer one leaves it.
 _DECIDED = "fpmix_policy"
@@ -33,7 +33,8 @@ def is_fp8(eqn: core.JaxprEqn) -> bool:
 
 def judge(policy: Policy, eqn: core.JaxprEqn, operands: Origins) -> Verdict:
     weight, names = weight_of(operands[:2])
-    verdict = Verdict(weight, names[0] if names else None, decide(policy, names, eqn.primitive.name != "dot_general"))
+    suits_fp8 = eqn.primitive.name == "dot_general" and not builds_a_weight(operands[:2])
+    verdict = Verdict(weight, names[0] if names else None, decide(policy, names, suits_fp8))
     if is_fp8(eqn):
         return verdict._replace(left_because="it has an FP8 recipe of its own")
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):

@@ -1,5 +1,6 @@
 """`apply_gradients`: one optimizer step, skipped whole on overflow."""
 
+import functools
 from typing import Any
 
 import jax
@@ -20,9 +21,10 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
     """
     handoff.check_transform(tx, "tx")
 
-    def step(message: Any = None) -> tuple[Any, Any]:
+    def step(norm: Any = None) -> tuple[Any, Any]:
+        message = handoff.Step(norm)
         updates, state = handoff.update(tx, message, grads, opt_state, params, **extra_args)
-        new_params = jax.tree.map(_add, params, updates, is_leaf=lambda x: x is None)
+        new_params = jax.tree.map(functools.partial(_add, message), params, updates, is_leaf=lambda x: x is None)
         return new_params, _trees.cast_like(state, opt_state)
 
     if not _trees.find(opt_state, ScalerState):
@@ -32,8 +34,7 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
     nesting.check_downstream(scaler, opt_state, params)
     state = scaler.check(grads, state)
     # With the addition inside the branch, XLA updates each weight in place and keeps no updates.
-    message = handoff.Checked(state.grad_norm)
-    new_params, new_state = unless(state.found_inf, lambda: step(message), lambda: (params, opt_state))
+    new_params, new_state = unless(state.found_inf, lambda: step(state.grad_norm), lambda: (params, opt_state))
     return new_params, _trees.replace(new_state, ScalerState, state)
 
 
@@ -44,8 +45,10 @@ def steps_taken(opt_state: Any) -> Any:
     return jnp.where(scaler_state(opt_state).found_inf, 0, 1)
 
 
-def _add(param: Any, update: Any) -> Any:
+def _add(step: handoff.Step, param: Any, update: Any) -> Any:
     if param is None or update is None or jax.typeof(update).dtype == jax.float0:
         return param
+    if (new := step.new_weight(update, param)) is not None:
+        return new
     with jax.numpy_dtype_promotion("standard"):
         return jnp.asarray(param + update).astype(jax.typeof(param).dtype)

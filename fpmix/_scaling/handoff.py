@@ -6,12 +6,15 @@ only some, such as SAM, and be lost under those that take none.
 
 import contextvars
 import dataclasses
+import operator
 from typing import Any
 
 import jax
 import optax
 
+from fpmix import _trees
 from fpmix._scaling.scaler import Scaler
+from fpmix_kernels.moments import Verdict
 
 message: contextvars.ContextVar[Any] = contextvars.ContextVar("message", default=None)
 
@@ -36,10 +39,42 @@ class Found(Exception):
 
 
 @dataclasses.dataclass
-class Checked:
-    """Tells the scaler that the gradients are finite, and that its state is taken care of."""
+class Step:
+    """One call of `tx.update`, in which links leave shortcuts for each other.
 
-    norm: jax.Array
+    Each link still returns its ordinary result. A shortcut is taken only if that very result
+    arrives, so that no other link has changed it; XLA then drops what computed it.
+    """
+
+    norm: jax.Array | None = None
+    """Tells the scaler that the gradients are finite, and that its state is taken care of."""
+    _unscaling: tuple[list[Any], list[Any], Verdict] | None = None
+    _weights: dict[int, tuple[Any, Any, Any]] = dataclasses.field(default_factory=dict)
+
+    def offer_unscaling(self, unscaled: Any, grads: Any, verdict: Verdict) -> None:
+        after, before = ([x for x in jax.tree.leaves(tree) if _trees.is_float(x)] for tree in (unscaled, grads))
+        self._unscaling = after, before, verdict
+
+    def before_unscaling(self, grads: list[Any]) -> tuple[list[Any], Verdict] | None:
+        """If `grads` is all that the scaler gave: what it was given, and what it found."""
+        if self._unscaling is None:
+            return None
+        after, before, verdict = self._unscaling
+        same = len(grads) == len(after) == len(before) and all(map(operator.is_, grads, after))
+        return (list(map(jax.numpy.asarray, before)), verdict) if same else None
+
+    def offer_weight(self, update: Any, old: Any, new: Any) -> None:
+        self._weights[id(update)] = update, old, new
+
+    def new_weight(self, update: Any, old: Any) -> Any:
+        """`old + update`, if the link that made `update` has it already."""
+        _, offered_for, new = self._weights.get(id(update), (None, None, None))
+        return new if offered_for is old else None
+
+
+def current_step() -> Step:
+    sent = message.get()
+    return sent if isinstance(sent, Step) else Step()
 
 
 def as_inner(tx: Any, argument: str = "inner") -> optax.GradientTransformationExtraArgs:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from fpmix import _trees
+from fpmix._lowbit.state import AdamState
 from fpmix._policy.masters import MasterState
 from fpmix._scaling import handoff
 from fpmix._scaling.scaler import Scaler
@@ -59,9 +60,9 @@ def check_downstream(scaler: Scaler, opt_state: Any, params: Any) -> None:
             f"Clip inside instead:\n    tx = {_CLIP_THE_SUM}"
         )
     has_fp16 = any(getattr(p, "dtype", None) == jnp.float16 for p in jax.tree.leaves(params))
-    if has_fp16 and not _trees.find(opt_state, MasterState):
+    if has_fp16 and not _trees.find(opt_state, MasterState | AdamState):
         raise ValueError(
             "fp16 parameters would lose small updates, and the optimizer's state would underflow. "
-            "Keep float32 masters:\n"
+            "Use fpmix.adamw, or keep float32 masters:\n"
             '    tx = optax.chain(fpmix.dynamic_scale(), fpmix.with_policy(optimizer, "fp16"))'
         )

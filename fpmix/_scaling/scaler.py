@@ -33,14 +33,7 @@ class Scaler:
         # Along an axis on which the scale itself varies, each device trains a model of its own.
         apart = varying_axes(state.loss_scale) - set(self.axis_names)
 
-        flags, norms = [], []
-        for axes, members in ops.group_by_axes(arrays, lambda x: varying_axes(x) - apart | untyped).items():
-            found_inf, norm = ops.measure([arrays[i] for i in members], state.loss_scale)
-            if axes:
-                found_inf, norm = _across(tuple(sorted(axes, key=str)), found_inf, norm)
-            flags.append(found_inf)
-            norms.append(norm)
-        found_inf, norm = portable.merge(jnp, flags, norms)
+        found_inf, norm = measure_everywhere(arrays, state.loss_scale, apart, untyped)
         return ops.update_scale(state._replace(grad_norm=norm), found_inf, self.rule)
 
     def unscale(self, grads: Any, scale: jax.Array, norm: jax.Array) -> Any:
@@ -51,9 +44,28 @@ class Scaler:
         inverse = portable.inverse_scale(jnp, scale)
         arrays = [multiply(jnp, x, inverse) for x in leaves.arrays]
         if self.max_norm is not None:
-            factor = portable.clip_factor(jnp, norm, jnp.asarray(self.max_norm, jnp.float32))
+            factor = self.clip_factor(norm)
             arrays = [portable.scaled(jnp, x, factor) for x in arrays]
         return leaves.rebuild(arrays)
+
+    def clip_factor(self, norm: jax.Array) -> jax.Array:
+        if self.max_norm is None:
+            return jnp.float32(1)
+        return portable.clip_factor(jnp, norm, jnp.asarray(self.max_norm, jnp.float32))
+
+
+def measure_everywhere(
+    arrays: list[jax.Array], scale: jax.Array, apart: frozenset[Any] = frozenset(), also: frozenset[Any] = frozenset()
+) -> tuple[jax.Array, jax.Array]:
+    """The flag and norm of `arrays / scale`, over the axes that each varies along: less `apart`, plus `also`."""
+    flags, norms = [], []
+    for axes, members in ops.group_by_axes(arrays, lambda x: varying_axes(x) - apart | also).items():
+        found_inf, norm = ops.measure([arrays[i] for i in members], scale)
+        if axes:
+            found_inf, norm = _across(tuple(sorted(axes, key=str)), found_inf, norm)
+        flags.append(found_inf)
+        norms.append(norm)
+    return portable.merge(jnp, flags, norms)
 
 
 def _across(axes: tuple[Hashable, ...], found_inf: jax.Array, norm: jax.Array) -> tuple[jax.Array, jax.Array]:

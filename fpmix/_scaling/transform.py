@@ -14,6 +14,7 @@ from fpmix._scaling import handoff, nesting
 from fpmix._scaling.scaler import Scaler, unless
 from fpmix._scaling.state import as_arrays, scaler_state
 from fpmix_kernels import scale_rule
+from fpmix_kernels.moments import Verdict
 from fpmix_kernels.scale_rule import ScalerState
 
 _INEXACT_SKIP = """\
@@ -61,13 +62,21 @@ def static_scale(
     return dynamic_scale(inner, max_norm=max_norm, axis_name=axis_name, init_scale=scale, dynamic=False)
 
 
-def _handed_over(scaler: Scaler, grads: Any) -> handoff.Checked | None:
-    message = handoff.message.get()
-    if isinstance(message, handoff.Probe):
+def _checked_norm(scaler: Scaler, grads: Any) -> jax.Array | None:
+    """The gradients' norm, if `apply_gradients` has checked them already."""
+    if isinstance(handoff.message.get(), handoff.Probe):
         raise handoff.Found(scaler, grads)
-    if message is None:
+    norm = handoff.current_step().norm
+    if norm is None:
         nesting.check_unmasked(grads)
-    return message
+    return norm
+
+
+def _unscaled(scaler: Scaler, grads: Any, scale: jax.Array, norm: jax.Array, step: handoff.Step) -> Any:
+    """Unscales finite gradients, and offers to leave that to an fpmix optimizer."""
+    unscaled = scaler.unscale(grads, scale, norm)
+    step.offer_unscaling(unscaled, grads, Verdict(scale, scaler.clip_factor(norm), jnp.bool(False), norm))
+    return unscaled
 
 
 def _link(scaler: Scaler) -> optax.GradientTransformationExtraArgs:
@@ -78,14 +87,14 @@ def _link(scaler: Scaler) -> optax.GradientTransformationExtraArgs:
 
     def update(grads: Any, state: ScalerState, params: Any = None, **extra_args: Any) -> tuple[Any, ScalerState]:
         nonlocal warned
-        if checked := _handed_over(scaler, grads):
-            return scaler.unscale(grads, state.loss_scale, checked.norm), state
+        if (norm := _checked_norm(scaler, grads)) is not None:
+            return _unscaled(scaler, grads, state.loss_scale, norm, handoff.current_step()), state
         if not warned:
             warned = True
             warnings.warn(_INEXACT_SKIP, stacklevel=2)
         new = scaler.check(grads, state)
         grads = scaler.unscale(grads, state.loss_scale, new.grad_norm)
-        return jax.tree.map(lambda g: jnp.where(new.found_inf, 0, g) if _is_inexact(g) else g, grads), new
+        return jax.tree.map(lambda g: jnp.where(new.found_inf, 0, g) if _trees.is_inexact(g) else g, grads), new
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -96,12 +105,13 @@ def _wrapper(scaler: Scaler, inner: optax.GradientTransformationExtraArgs) -> An
 
     def update(grads: Any, state: ScaledState, params: Any = None, **extra_args: Any) -> tuple[Any, ScaledState]:
         def step(norm: jax.Array) -> tuple[Any, Any]:
-            unscaled = scaler.unscale(grads, state.scaler.loss_scale, norm)
-            updates, inner_state = inner.update(unscaled, state.inner_state, params, **extra_args)
+            message = handoff.current_step()
+            unscaled = _unscaled(scaler, grads, state.scaler.loss_scale, norm, message)
+            updates, inner_state = handoff.update(inner, message, unscaled, state.inner_state, params, **extra_args)
             return updates, _trees.cast_like(inner_state, state.inner_state)
 
-        if checked := _handed_over(scaler, grads):
-            updates, inner_state = step(checked.norm)
+        if (norm := _checked_norm(scaler, grads)) is not None:
+            updates, inner_state = step(norm)
             return updates, state._replace(inner_state=inner_state)
 
         def skipped() -> tuple[Any, Any]:
@@ -116,10 +126,6 @@ def _wrapper(scaler: Scaler, inner: optax.GradientTransformationExtraArgs) -> An
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
-
-
 def _no_change(like: jax.ShapeDtypeStruct) -> Any:
     if like.dtype == jax.float0:
         return np.zeros(like.shape, like.dtype)
@@ -127,4 +133,4 @@ def _no_change(like: jax.ShapeDtypeStruct) -> Any:
     zeros = jnp.zeros(like.shape, like.dtype, out_sharding=like.sharding)
     if varying := like.manual_axis_type and tuple(like.manual_axis_type.varying):
         zeros = jax.lax.pcast(zeros, varying, to="varying")
-    return -zeros if _is_inexact(zeros) else zeros
+    return -zeros if _trees.is_inexact(zeros) else zeros

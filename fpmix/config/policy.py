@@ -12,7 +12,7 @@ from fpmix.config.rules import first_match
 Tree = TypeVar("Tree")
 Compute = str | Recipe
 
-_FP8_CHOICES = ", 'fp8', 'fp8:<recipe>'"
+_FP8_CHOICES = ", 'fp8', or a recipe such as 'fp8:rowwise'"
 
 _JMP_KEYS = {
     **dict.fromkeys(("p", "param", "params"), "param"),
@@ -111,12 +111,15 @@ class Decision(NamedTuple):
     """The pattern that chose it, if one did."""
 
 
-def decide(policy: Policy, names: Collection[str], convolution: bool = False) -> Decision:
-    """The precision of a product whose weight has these names; none for a product of activations."""
+def decide(policy: Policy, names: Collection[str], fp8: bool = True) -> Decision:
+    """The precision of a product whose weight has these names; none for a product of activations.
+
+    `fp8` is false for the kinds of product that never run in FP8.
+    """
     if not names:
         return Decision(policy.activations or without_fp8(policy.compute), None)
     pattern, compute = first_match(policy.rules, names) or (None, policy.compute)
-    return Decision(without_fp8(compute) if convolution else compute, pattern)
+    return Decision(compute if fp8 else without_fp8(compute), pattern)
 
 
 def without_fp8(compute: Compute) -> str:

@@ -41,7 +41,7 @@ def of_result(kind: Kind, operands: Sequence[Origin | None], shape: Sequence[int
     size, pure = weights[0].size, all(weight.pure for weight in weights)
     if kind is Kind.PRODUCT:
         # The product of two weights, as in LoRA, may be used as a weight in turn.
-        return Origin(names, size, False) if len(weights) > 1 and pure and not has_data else None
+        return Origin(names, size, True) if len(weights) > 1 and pure and not has_data else None
     if not has_data:
         return Origin(names, size, pure)
     if kind is Kind.INDEXING and operands[0] is not None:
@@ -50,6 +50,11 @@ def of_result(kind: Kind, operands: Sequence[Origin | None], shape: Sequence[int
     if kind is Kind.MASKING and pure and len(shape) > 1 and math.prod(shape) <= size:
         return Origin(names, size, False)
     return None
+
+
+def builds_a_weight(operands: Sequence[Origin | None]) -> bool:
+    """Whether a product is of parameters alone, as in LoRA's A·B or a spectral norm."""
+    return all(x is not None and x.pure and x.names for x in operands)
 
 
 def weight_of(operands: Sequence[Origin | None]) -> tuple[int | None, tuple[str, ...]]:

@@ -8,7 +8,6 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from fpmix.config.recipe import Recipe, as_recipe, plan_of
 from fpmix_kernels import contraction, linear
-from fpmix_kernels.formats import QTensor
 from fpmix_torch._ops import namespace as xp
 from fpmix_torch._ops import native
 from fpmix_torch._ops.fp8 import Kernels, check_tensors
@@ -42,6 +41,9 @@ def contract(
         if w.stride(0) < w.stride(1):
             # So that the gradient has the weight's layout.
             w, flipped = w.T, not flipped
+        if torch.compiler.is_exporting():
+            y, _ = linear.forward(kernels, plan, x.detach(), w.detach(), flipped, (False, False), dtype)
+            return _without_gradients(y, x, w)
         return _Product.apply(x, w, kernels, plan, flipped, (_wants_grad(x), _wants_grad(w)), dtype)[0]
 
     return contraction.contract(xp, multiply, lhs, rhs, dimensions, weight)
@@ -59,7 +61,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, w: Tensor, kernels: Kernels, plan: Any, flipped: bool, wanted: Any, dtype: Any) -> Any:
         y, saved = linear.forward(kernels, plan, x, w, flipped, wanted, dtype)
-        return y, y.new_zeros(()), *_arrays(saved.x), *_arrays(saved.w)
+        return y, y.new_zeros(()), *linear.as_arrays(saved)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -73,22 +75,27 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, *_: Any) -> Any:
         if dy is None:
             return (None,) * 7
-        anchor, x, x_scale, w, w_scale = ctx.saved_tensors
-        saved = linear.Saved(
-            x if x_scale is None else QTensor(x, x_scale, ctx.plan.block),
-            None if w is None else QTensor(w, w_scale, ctx.plan.weight_block),
-        )
-        grads = linear.backward(ctx.kernels, ctx.plan, saved, dy.detach(), ctx.flipped, ctx.dtypes)
+        anchor, *arrays = ctx.saved_tensors
+        saved = linear.from_arrays(ctx.plan, *arrays)
+        with torch.no_grad():
+            grads = linear.backward(ctx.kernels, ctx.plan, saved, dy, ctx.flipped, ctx.dtypes)
         if torch.is_grad_enabled():
             grads = tuple(None if g is None else _FirstOrderOnly.apply(g, anchor, dy) for g in grads)  # type: ignore[assignment]
         return *grads, None, None, None, None, None
 
 
-def _arrays(saved: Any) -> tuple[Any, Any]:
-    # A copy, because a function cannot both return its input and save it.
-    if isinstance(saved, Tensor):
-        return saved.clone(), None
-    return (None, None) if saved is None else (saved.data, saved.scale)
+@torch.library.custom_op("fpmix::without_gradients", mutates_args=())
+def _without_gradients(y: Tensor, x: Tensor, w: Tensor) -> Tensor:
+    """torch.export drops `_Product`'s backward. This makes training the result fail, instead of lose gradients."""
+    return y.clone()
+
+
+def _refuse_backward(*_: Any) -> Any:
+    raise RuntimeError("an exported FP8 product has no gradients. Train the wrapped model itself.")
+
+
+_without_gradients.register_fake(lambda y, x, w: torch.empty_like(y))
+_without_gradients.register_autograd(_refuse_backward)
 
 
 class _FirstOrderOnly(torch.autograd.Function):

@@ -12,7 +12,7 @@ from fpmix_kernels import formats
 from fpmix_kernels.formats import FORMATS, Block, QTensor, as_tile
 from fpmix_kernels.portable import fp8 as portable
 from fpmix_torch._ops import namespace as xp
-from fpmix_torch._ops import native, native_fp8
+from fpmix_torch._ops import native, native_fp8, scaling
 
 pytree.register_pytree_node(
     QTensor,
@@ -67,6 +67,13 @@ def matmul_nt(a: QTensor, b: QTensor, *, dtype: torch.dtype = torch.float32, bac
     return Kernels.chosen(backend, a.data).matmul_nt(a, b, dtype)
 
 
+def measure(tensors: list[QTensor], scale: Any) -> list[tuple[Tensor, Tensor]]:
+    """Overflow flags and norms that together cover `tensors / scale`."""
+    if all(q.data.is_cpu for q in tensors) and native.is_chosen(None, "cpu"):
+        return [native_fp8.measure(tensors, torch.as_tensor(scale, dtype=torch.float32, device="cpu"))]
+    return [scaling.measure([dequantize(q)], scale) for q in tensors]
+
+
 def check_tensors(**tensors: Any) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
@@ -115,7 +122,8 @@ class Kernels(NamedTuple):
             return portable.matmul_nt(xp, a, b, dtype)
 
     def to_bf16(self, x: Tensor) -> Tensor:
-        return x.to(torch.bfloat16)
+        # A copy, because a function cannot both return its input and save it.
+        return x.to(torch.bfloat16, copy=True)
 
     def bf16_matmul_nt(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         with without_autocast(a):

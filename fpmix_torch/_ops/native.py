@@ -49,7 +49,8 @@ def _one_by_one(operator: Any, info: Any, in_dims: Any, *args: Any) -> tuple[Any
     for i in range(info.batch_size):
         element = [x if dim is None else x.select(dim, i) for x, dim in zip(leaves, dims, strict=True)]
         results.append(operator(*pytree.tree_unflatten(element, structure)))
-    stacked = pytree.tree_map(lambda *parts: torch.stack(parts), *results)
+    with torch.autocast("cpu", enabled=False):  # It would refuse to stack FP8.
+        stacked = pytree.tree_map(lambda *parts: torch.stack(parts), *results)
     return stacked, pytree.tree_map(lambda _: 0, stacked)
 
 

@@ -18,7 +18,16 @@ Tile = Sequence[int]
 def _described(data: Tensor, scale: Tensor, tile: Tile) -> Any:
     """The caller keeps both tensors alive, and has made them contiguous."""
     shape = formats.as_matrices(data.shape)
-    return ctypes.byref(abi.QTensor(data.data_ptr(), scale.data_ptr(), _FORMAT_CODES[data.dtype], *shape, *tile))
+    return ctypes.pointer(abi.QTensor(data.data_ptr(), scale.data_ptr(), _FORMAT_CODES[data.dtype], *shape, *tile))
+
+
+def measure(tensors: Sequence[formats.QTensor], scale: Tensor) -> tuple[Tensor, Tensor]:
+    """For contiguous tensors."""
+    table = (abi.QTensor * len(tensors))(*(_described(q.data, q.scale, formats.as_tile(q.block))[0] for q in tensors))
+    found_inf, norm = scale.new_empty((), dtype=torch.bool), scale.new_empty(())
+    scalars = (x.data_ptr() for x in (scale, found_inf, norm))
+    library.load().fpmix_measure_fp8(table, len(tensors), *scalars, native.threads())
+    return found_inf, norm
 
 
 def _quantized(x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: bool, transposed: bool) -> list[Tensor]:

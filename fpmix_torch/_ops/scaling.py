@@ -80,16 +80,22 @@ def unscale_(
     return targets.tree, found_inf, norm
 
 
-def measure(grads: Tensors) -> tuple[Tensor, Tensor]:
-    """Whether any value is non-finite, and the L2 norm of all, for one read and no write."""
+def measure(grads: Tensors, scale: Any = 1.0) -> tuple[Tensor, Tensor]:
+    """The flag and norm that `unscale` would give, for one read and no write."""
 
-    def run(members: Any, grads: Tensors, one: Tensor, *_: Any) -> Any:
-        if native.is_chosen(None, one.device.type):
-            return native_scaling.unscale_([], grads, one, [], one)
-        return portable.measure(xp, grads, one)
+    def run(members: Any, grads: Tensors, scale: Tensor, _: Any, one: Tensor) -> Any:
+        if native.is_chosen(None, scale.device.type):
+            return native_scaling.unscale_([], grads, scale, [], one)
+        # One at a time, so that the unscaled copies take little room.
+        return merge(
+            [
+                portable.measure(xp, portable.unscale(xp, part, scale, None, one), scale)
+                for part in [[g] for g in grads] or [[]]
+            ]
+        )
 
     with torch.no_grad():
-        return _on_each_device(run, Leaves(grads), 1.0, None, 1.0)
+        return _on_each_device(run, Leaves(grads), scale, None, 1.0)
 
 
 def merge(verdicts: list[Any]) -> tuple[Tensor, Tensor]:

@@ -32,11 +32,12 @@ def _products() -> dict[Any, Signature]:
         (["addmv"], ((1, "mat"), (2, "vec"))),
         (["bilinear"], ((0, "input1"), (1, "input2"), (2, "weight"))),
         (["scaled_dot_product_attention"], ((0, "query"), (1, "key"), (2, "value"))),
-        (["einsum", "tensordot", "mv", "dot", "multi_dot", "vecdot", "grouped_mm", "_grouped_mm"], None),
+        (["einsum", "tensordot", "mv", "dot", "multi_dot", "vecdot"], None),
+        (["grouped_mm", "_grouped_mm"], ((0, "input"), (1, "mat2"))),
         ([f"{rnn}{cell}" for rnn in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")], None),
     ]
     return {
-        function: Signature("matmul" if "matmul" in name else name, factors)
+        function: Signature("matmul" if "matmul" in name else name.lstrip("_"), factors)
         for names, factors in table
         for name in names
         for function in _spellings(name)

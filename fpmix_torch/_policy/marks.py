@@ -7,6 +7,7 @@ there when activation checkpointing runs part of the model again.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fpmix.config.weights import CONSTANT, Kind, Origin, of_result
@@ -15,6 +16,8 @@ from fpmix_torch._policy.functions import tensors_in
 
 def origin(x: Tensor) -> Origin | None:
     mark = getattr(x, "_fpmix_origin", None)
+    if mark is None and not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return origin(torch._C._functorch.get_unwrapped(x))
     return None if mark is None else Origin(*mark)
 
 

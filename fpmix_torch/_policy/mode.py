@@ -15,7 +15,7 @@ from fpmix.config import Policy, Recipe, rules
 from fpmix.config.explanation import Product, Untouched
 from fpmix.config.policy import decide, without_fp8
 from fpmix.config.precision import DTYPE_NAMES
-from fpmix.config.weights import SUMS_NOTHING, Kind, weight_of
+from fpmix.config.weights import SUMS_NOTHING, Kind, builds_a_weight, weight_of
 from fpmix_torch._ops import dot
 from fpmix_torch._policy import contractions, functions, marks, recomputation
 
@@ -36,6 +36,8 @@ class Wrapping:
     warned: set[Untouched] = dataclasses.field(default_factory=set)
     rows: list[Product | Untouched] | None = None
     """Where `explain` collects what happens."""
+    passive: bool = False
+    """For layers that set their own precisions."""
 
     @property
     def ambient(self) -> str:
@@ -61,6 +63,8 @@ class PolicyMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.wrapping.passive:
+            return func(*args, **kwargs)
         if func in functions.PRODUCTS:
             return self._product(func, args, kwargs)
         if func in functions.COMPOSITES:
@@ -86,9 +90,11 @@ class PolicyMode(TorchFunctionMode):
         factors = functions.factors(signature, args, kwargs)
         if len(factors) < 2:
             return func(*args, **kwargs)
-        weight, names = weight_of([marks.origin(x) for x in factors]) if self.tracks else (None, ())
+        origins = [marks.origin(x) if self.tracks else None for x in factors]
+        weight, names = weight_of(origins)
         path = names[0] if names else None
-        compute, rule = decide(self.wrapping.policy, names, signature.name.startswith("conv"))
+        suits_fp8 = not (signature.name.startswith("conv") or builds_a_weight(origins))
+        compute, rule = decide(self.wrapping.policy, names, suits_fp8)
         ambient, device = self.wrapping.ambient, factors[0].device.type
         if ambient != "fp32" and not torch.is_autocast_enabled(device):
             self._note(Untouched(signature.name, path, "the model turns autocast off around it"), warn=False)
@@ -106,11 +112,13 @@ class PolicyMode(TorchFunctionMode):
         result, reason = None, None
         if isinstance(compute, Recipe) and contraction is not None:
             result = _run_in_fp8(compute, DTYPES[ambient], weight, contraction, *factors)
+        elif isinstance(compute, Recipe) and signature.name == "grouped_mm" and weight == 1:
+            result = _grouped_in_fp8(compute, DTYPES[ambient], factors, args, kwargs)
         if result is None:
             precision = without_fp8(compute)
             if kwargs.get("out") is not None or signature.name.endswith("_"):
                 result = func(*args, **kwargs)
-            elif precision == ambient != "fp32":
+            elif precision == ambient != "fp32" and signature.name != "grouped_mm":
                 mixed = signature.name in functions.NOT_AUTOCAST and len({x.dtype for x in factors}) > 1
                 result = _run_in(torch.float32, device, func, args, kwargs) if mixed else func(*args, **kwargs)
             else:
@@ -175,6 +183,17 @@ def _run_in_fp8(recipe: Recipe, dtype: Any, weight: Any, contraction: Any, *fact
         return None
     lhs, rhs = factors
     return contractions.run(contraction, lhs, rhs, lambda a, b, axes: dot.contract(a, b, axes, weight, recipe, dtype))
+
+
+def _grouped_in_fp8(recipe: Recipe, dtype: Any, factors: list[Tensor], args: Any, kwargs: Any) -> Tensor | None:
+    """Rows sorted by expert, times each expert's matrix."""
+    (x, experts), options = factors, dict(zip(("offs", "bias", "out_dtype"), args[2:], strict=False)) | kwargs
+    plain = options.get("bias") is None and options.get("out_dtype") is None and x.dtype in DTYPES.values()
+    if (x.ndim, experts.ndim) != (2, 3) or options.get("offs") is None or not plain:
+        return None
+    *groups, unused = x.tensor_split(options["offs"].tolist())
+    results = [dot.dot_in(rows, w, recipe, dtype) for rows, w in zip(groups, experts.unbind(), strict=True)]
+    return torch.cat([*results, unused.new_zeros((len(unused), experts.shape[2]), dtype=dtype)])
 
 
 def _cast(value: Any, to: torch.dtype, only: tuple[torch.dtype, ...]) -> Any:

@@ -24,12 +24,28 @@ def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
     policy = check(model, policy)
     install(model, policy)
     if policy.param is not None:
+        foreign = foreign_parameters(model)
         for parameter in model.parameters():
-            if parameter.is_floating_point() and parameter.dtype != DTYPES[policy.param]:
-                grad, parameter.grad = parameter.grad, None
-                parameter.data = parameter.data.to(DTYPES[policy.param])
-                parameter.grad = None if grad is None else grad.to(parameter.dtype)
+            if parameter.is_floating_point() and parameter not in foreign:
+                cast_parameter(parameter, DTYPES[policy.param])
     return model
+
+
+def cast_parameter(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    """In place, so that optimizers and ties keep it."""
+    if parameter.dtype != dtype:
+        grad, parameter.grad = parameter.grad, None
+        parameter.data = parameter.data.to(dtype)
+        parameter.grad = None if grad is None else grad.to(dtype)
+
+
+def is_foreign(module: nn.Module) -> bool:
+    """Whether it is a Transformer Engine layer, which sets its own precisions."""
+    return any(base.__module__.partition(".")[0] == "transformer_engine" for base in type(module).__mro__)
+
+
+def foreign_parameters(model: nn.Module) -> set[nn.Parameter]:
+    return {parameter for module in model.modules() if is_foreign(module) for parameter in module.parameters()}
 
 
 def check(model: Any, policy: Policy | Recipe | str) -> Policy:
@@ -52,13 +68,16 @@ def install(model: nn.Module, policy: Policy) -> Wrapping:
     forwards = {prefix: vars(module).get("forward") for prefix, module in model.named_modules()}
     # The submodules that were wrapped on their own keep their policies.
     kept = [f.wrapping for prefix, f in forwards.items() if prefix and isinstance(f, Forward) and not f.prefix]
+    foreign = {inner for module in model.modules() if is_foreign(module) for inner in module.modules()}
+    passive = Wrapping(policy, {}, passive=True)
     for prefix, module in model.named_modules():
         forward = forwards[prefix]
         if isinstance(forward, Forward):
             if forward.wrapping in kept:
                 continue
             forward = forward.own
-        vars(module).update(forward=Forward(module, forward, wrapping, prefix), _replicate_for_data_parallel=_refuse)
+        forward = Forward(module, forward, passive if module in foreign else wrapping, prefix)
+        vars(module).update(forward=forward, _replicate_for_data_parallel=_refuse)
     return wrapping
 
 
@@ -97,6 +116,9 @@ class Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         mode, wrapping = active_mode(), self.wrapping
+        if wrapping.passive:
+            with entered(wrapping, "cpu"):
+                return self._original(args, kwargs)
         if mode is not None and mode.wrapping is wrapping:
             if wrapping.ambient != "fp32" and not torch.is_autocast_enabled(mode.device):
                 self.ran_without_autocast = True

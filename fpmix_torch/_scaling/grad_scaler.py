@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels import scale_rule
+from fpmix_kernels.moments import Verdict
 from fpmix_kernels.scale_rule import ScaleRule
+from fpmix_torch._lowbit.adam import Adam
 from fpmix_torch._ops import scaling as ops
-from fpmix_torch._scaling import clipping
+from fpmix_torch._scaling import gradients
 from fpmix_torch._scaling.keeper import Keeper, map_tensors
 from fpmix_torch._scaling.ledger import Entry, Ledger, parameters
 
@@ -82,10 +84,10 @@ class GradScaler(torch.amp.GradScaler):
             params, found_inf, norm = entry.params, entry.found_inf, entry.norm
         else:
             params = parameters(optimizer)
-            found_inf, norm = ops.measure([p.grad for p in params if p.grad is not None])
+            found_inf, norm = gradients.measure(gradients.of(params))
             if entry is not None:
                 entry.found_inf = entry.found_inf | found_inf.to(entry.found_inf.device)
-        clipping.clip_(params, found_inf, norm, max_norm)
+        gradients.clip_(params, found_inf, norm, max_norm)
         return norm.clone()
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -96,15 +98,27 @@ class GradScaler(torch.amp.GradScaler):
             raise RuntimeError(
                 "a closure would hand the optimizer scaled gradients. Call it yourself, then scaler.step(optimizer)."
             )
-        entry = self._entry(optimizer, "step") or self._unscale(optimizer)
+        is_ours = isinstance(optimizer, Adam)
+        entry = self._entry(optimizer, "step")
+        # fpmix's Adam unscales as it steps. Not if a hook would see the gradients first, though.
+        if entry is None and is_ours and self._keeper.placed and not optimizer._optimizer_step_pre_hooks:
+            entry = self._ledger.check(optimizer, self._keeper.state.loss_scale)
+        entry = entry or self._unscale(optimizer)
+        verdict = Verdict(self._keeper.state.loss_scale, torch.ones_like(entry.norm), entry.found_inf, entry.norm)
+        lent: dict[str, Any] = {} if entry.unscaled else {"_fpmix_verdict": verdict}
+
         # A fused optimizer can skip by itself, which spares a GPU the sync. Not on its first step,
         # though, when it would create state.
-        fused = getattr(optimizer, "_step_supports_amp_scaling", False)
-        if fused and not entry.found_inf.is_cpu and optimizer.state:
-            result = _step_without_sync(optimizer, entry.found_inf, args, kwargs)
+        skips_by_itself = not entry.found_inf.is_cpu and bool(optimizer.state)
+        if skips_by_itself and getattr(optimizer, "_step_supports_amp_scaling", False):
+            lent = {"found_inf": entry.found_inf.float(), "grad_scale": getattr(optimizer, "grad_scale", None)}
+        if skips_by_itself and lent:
+            skip = False
         else:
-            self._synced = True
-            result = None if entry.found_inf.item() else optimizer.step(*args, **kwargs)
+            self._synced, skip = True, bool(entry.found_inf)
+        result = None if skip else _step_with(optimizer, lent, args, kwargs)
+        if skip and isinstance(optimizer, Adam):
+            optimizer._fpmix_finish(verdict)
         entry.stepped = True
         self._ledger.stamp(entry)
         return result
@@ -200,12 +214,13 @@ class GradScaler(torch.amp.GradScaler):
         return {} if entry is None else {entry.found_inf.device: entry.found_inf.float()}
 
 
-def _step_without_sync(optimizer: Any, found_inf: Tensor, args: Any, kwargs: Any) -> Any:
-    lent = {"found_inf": found_inf.float()} | ({} if hasattr(optimizer, "grad_scale") else {"grad_scale": None})
-    for name, value in lent.items():
-        setattr(optimizer, name, value)
+def _step_with(optimizer: Any, lent: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    """Steps with these attributes set, and takes them back whatever happens."""
+    before = {name: vars(optimizer)[name] for name in lent if name in vars(optimizer)}
+    vars(optimizer).update(lent)
     try:
         return optimizer.step(*args, **kwargs)
     finally:
         for name in lent:
             delattr(optimizer, name)
+        vars(optimizer).update(before)

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "fpmix/abi.h"
+#include "fpmix/adam.h"
 
 namespace fpmix {
 
@@ -38,9 +38,11 @@ struct Loops {
   void (*encode)(const Patch& patch, const float* table, int64_t format, uint8_t* out, int64_t out_stride);
   void (*transpose)(const uint8_t* from, int64_t stride, int64_t rows, int64_t columns, uint8_t* out,
                     int64_t out_stride);
-  // Decodes columns [begin, end) of a row, counted through the batch. `out` is that row's start.
+  // Decodes columns [begin, end) of a row, counted through the batch.
   void (*decode)(const fpmix_qtensor& q, int64_t row, int64_t begin, int64_t end, char* out, int64_t type);
   void (*multiply)(const fpmix_qtensor& a, const fpmix_qtensor& b, const Block& block, char* out, int64_t type);
+  // Steps blocks [begin, end) of an item, counted along its rows.
+  void (*adam)(const fpmix_adam_item& item, const AdamStep& step, int64_t begin, int64_t end);
 };
 
 extern const Loops generic_loops, avx2_loops, avx512_loops;

@@ -2,9 +2,10 @@
 
 from ctypes import Structure, c_char_p, c_double, c_int64, c_void_p
 
-VERSION = 2
+VERSION = 3
 
-NONE, F32, F16, BF16, F64, E4M3, E5M2 = range(7)
+NONE, F32, F16, BF16, F64, E4M3, E5M2, U8, I16 = range(9)
+DECOUPLED, COUPLED, MAXIMIZE, NESTEROV = 1, 2, 4, 8
 
 
 class Threads(Structure):
@@ -33,4 +34,6 @@ CHECKED: dict[str, list[type]] = {
     "fpmix_quantize": [c_void_p, c_int64, *[c_void_p] * 4],
     "fpmix_dequantize": [c_void_p, c_void_p, c_int64, c_void_p],
     "fpmix_matmul_nt": [*[c_void_p] * 3, c_int64, c_void_p],
+    "fpmix_measure_fp8": [c_void_p, c_int64, *[c_void_p] * 4],
+    "fpmix_adam": [c_void_p, c_int64, *[c_void_p] * 5],
 }

@@ -37,6 +37,18 @@ class Saved(NamedTuple):
     """[K, N], for the input's."""
 
 
+def as_arrays(saved: Saved) -> list[Any]:
+    """The data and scale of x, then of w. Those that are absent are `None`."""
+    return [array for q in saved for array in ((q.data, q.scale) if isinstance(q, QTensor) else (q, None))]
+
+
+def from_arrays(plan: Plan, x: Any, x_scale: Any, w: Any, w_scale: Any) -> Saved:
+    return Saved(
+        x if x_scale is None else QTensor(x, x_scale, plan.block),
+        None if w is None else QTensor(w, w_scale, plan.weight_block),
+    )
+
+
 def check(x: Any, w: Any) -> None:
     check_float("x", x.dtype)
     check_float("w", w.dtype)

@@ -150,3 +150,22 @@ def test_derivatives_that_do_not_exist_are_refused(backend):
         jax.grad(lambda w: ops.dequantize(ops.quantize(w, "e4m3")).sum())(W)
     with pytest.raises(TypeError, match="only a first one"):
         jax.grad(lambda w: jax.grad(lambda w: jnp.sin(dot(w)).sum())(w).sum())(W)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
+@pytest.mark.parametrize("name", ["raw", "jit", "scan", "custom_vjp", "custom_jvp", "custom_vjp in scan"])
+@pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1), (2,)])
+def test_like_products_that_need_different_gradients(name, wanted, jit):
+    layer = jit(NESTINGS[name])
+
+    def loss(params):
+        return jnp.sin(layer(params[1], jnp.tanh(layer(params[0], params[2]) / 3)) / 4).sum()
+
+    grads = [jax.grad(lambda *p, f=f: f(p), wanted)(W / 2, W.T / 2, X) for f in (fpmix.wrap(loss, "fp8:rowwise"), loss)]
+    for actual, expected in zip(*grads, strict=True):
+        assert_fp8_close(actual, expected)
+
+
+def test_a_product_that_builds_a_weight_is_not_fp8():
+    rows = fpmix.explain(lambda p, x: x @ (p["a"] @ p["b"] @ p["b"]), "fp8", {"a": W, "b": W}, X).rows
+    assert [row.precision for row in rows] == ["bf16", "bf16", "fp8:tensorwise"]

@@ -199,3 +199,27 @@ def test_strided_inputs_and_torchs_operator_rules():
     torch.library.opcheck(torch.ops.fpmix.dequantize, (q.data, q.scale, (1, 0), torch.half), test_utils=checks)
     torch.library.opcheck(torch.ops.fpmix.matmul_nt, (*(q.data, q.scale, (1, 0)) * 2, torch.half), test_utils=checks)
     torch.library.opcheck(torch.ops.fpmix.quantize, (x, None, q.data.dtype, (1, 32), True, True), test_utils=checks[0])
+
+
+def test_vmap_outside_and_inside_the_model():
+    model = wrap(nn.Linear(8, 4, bias=False), "fp8")
+    one_by_one = with_gradients(model, X, lambda x: torch.stack([model(example) for example in x]))
+    assert_same_bits(with_gradients(model, X, torch.vmap(model)), one_by_one)
+    inside = Applying(torch.vmap(torch.matmul), torch.randn(2, 8, 3))
+    assert [row.precision for row in explain(inside, "fp8", X).rows] == ["fp8:tensorwise"]
+
+
+def test_an_exported_model_infers_and_refuses_to_train():
+    model = wrap(nn.Linear(8, 4), "fp8")
+    exported = torch.export.export(model, (X,)).module()
+    assert_same_bits(exported(X), model(X))
+    with pytest.raises(RuntimeError, match="exported FP8 product has no gradients"):
+        exported(X).sum().backward()
+
+
+@pytest.mark.parametrize("policy", ["fp8:rowwise", "bf16"])
+def test_grouped_experts(policy):
+    offsets, x = torch.tensor([2, 2, 7], dtype=torch.int32), torch.randint(-3, 4, (7, 8)).float()
+    plain = Applying(lambda x, w: F.grouped_mm(x, w.mT, offs=offsets), torch.randint(-3, 4, (3, 16, 8)).float())
+    assert [(row.path, row.precision) for row in explain(plain, policy, x).rows] == [("w", policy)]
+    assert relative_error(with_gradients(wrap(copy.deepcopy(plain), policy), x), with_gradients(plain, x)) == 0

@@ -1,12 +1,13 @@
 // One instruction set's table of loops. The build names it FPMIX_LOOPS.
 #include "../loops.h"
 
+#include "adam.h"
 #include "gemm.h"
 #include "quantize.h"
 #include "unscale.h"
 
 namespace fpmix {
 
-const Loops FPMIX_LOOPS = {unscale_chunk, amax_patch, encode_patch, transpose_bytes, decode_row, multiply_block};
+const Loops FPMIX_LOOPS = {unscale_chunk, amax_patch, encode_patch, transpose_bytes, decode_row, multiply_block, adam_blocks};
 
 }  // namespace fpmix

@@ -103,7 +103,7 @@ void decode_typed(const fpmix_qtensor q, int64_t row, int64_t begin, int64_t end
     const Floats scale = splat<Floats>(scales[tile_index(column, q.tile_columns)]);
     Floats values[kGroupVectors];
     for (int i = 0; i < kGroup; i += 16) decode_16<kFormat>(codes + i, [&](int) { return scale; }, values + i / kLanes);
-    store_some<kType, kGroupVectors>(out + column * kBytes<kType>, values, end - column);
+    store_some<kType, kGroupVectors>(out + (column - begin) * kBytes<kType>, values, end - column);
   }
 }
 

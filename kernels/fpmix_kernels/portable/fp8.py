@@ -45,10 +45,10 @@ def _tile_max(xp: Any, magnitudes: Array, block: Block) -> Array:
         return xp.broadcast_to(xp.sum(magnitudes, dtype=xp.int32), grid)
     if block is None:
         return xp.max(magnitudes)
-    return xp.amax(_tiled(xp, magnitudes, block), (-3, -1)).reshape(grid)
+    return xp.amax(tiled(xp, magnitudes, block), (-3, -1)).reshape(grid)
 
 
-def _tiled(xp: Any, x: Array, block: tuple[int, int]) -> Array:
+def tiled(xp: Any, x: Array, block: tuple[int, int]) -> Array:
     """`x` padded with zeros, as (..., tiles down, tile height, tiles across, tile width)."""
     _, rows, columns = as_matrices(x.shape)
     (down, across), width = grid_shape((rows, columns), block), columns if block[1] == -1 else block[1]

@@ -120,3 +120,13 @@ def update_scale(
         skipped_steps=state.skipped_steps + xp.astype(found_inf, xp.int32),
         consecutive_skips=xp.where(found_inf, state.consecutive_skips + 1, 0),
     )
+
+
+def p_norm(xp: Any, x: Array, p: float) -> Array:
+    """The p-norm of a non-empty array. In units of its largest value, no power overflows."""
+    x = xp.abs(widened(xp, x))
+    largest = xp.max(x)
+    if p == float("inf"):
+        return largest
+    unit = xp.clip(largest, float(xp.finfo(x.dtype).tiny), None)
+    return xp.sum((x / unit) ** p) ** (1 / p) * unit

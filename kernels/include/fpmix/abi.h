@@ -16,12 +16,12 @@ extern "C" {
 #define FPMIX_EXPORT __attribute__((visibility("default")))
 
 /* Raised with every change to this file, so that a stale build is refused. */
-#define FPMIX_ABI_VERSION 2
+#define FPMIX_ABI_VERSION 3
 FPMIX_EXPORT int64_t fpmix_abi_version(void);
 
 typedef const char* fpmix_error;
 
-enum { FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16, FPMIX_F64, FPMIX_E4M3, FPMIX_E5M2 };
+enum { FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16, FPMIX_F64, FPMIX_E4M3, FPMIX_E5M2, FPMIX_U8, FPMIX_I16 };
 
 /* The threads that a call may use. Borrowing the framework's own avoids competing with them while
  * they spin. With neither `submit` nor `openmp`, the call starts threads and joins them. */
@@ -98,6 +98,38 @@ FPMIX_EXPORT fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int
 /* out[M,N] = a[M,K] * transpose(b[N,K]), with a batch of 1. Each sum runs over K in order. */
 FPMIX_EXPORT fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out,
                                          int64_t type, const fpmix_threads* threads);
+
+/* The flag and norm that fpmix_unscale would give for the values of FP8 tensors. */
+FPMIX_EXPORT fpmix_error fpmix_measure_fp8(const fpmix_qtensor* tensors, int64_t count,
+                                           const float* scale, uint8_t* found_inf, float* norm,
+                                           const fpmix_threads* threads);
+
+/* The settings of Adam, as positions in an array of floats. A rate is 1 - beta. */
+enum { FPMIX_LR, FPMIX_M_RATE, FPMIX_V_RATE, FPMIX_EPS, FPMIX_EPS_ROOT, FPMIX_DECAY, FPMIX_SETTINGS };
+
+/* With neither of the first two flags, there is no weight decay. */
+enum { FPMIX_DECOUPLED = 1, FPMIX_COUPLED = 2, FPMIX_MAXIMIZE = 4, FPMIX_NESTEROV = 8 };
+
+/* One parameter, as `rows` rows. Each scale array has a value for every 128 columns of a row.
+ * `v_type` is FPMIX_F32 for float moments, which have no scales. With FPMIX_U8 or FPMIX_I16, `m` is
+ * int8 and both are coded as adam.h says. Only an FPMIX_E4M3 gradient has `grad_scale`. */
+typedef struct {
+  void *weight, *m, *v;
+  float *m_scale, *v_scale;
+  const void* grad;
+  const float *grad_scale, *settings;
+  const int32_t* steps_taken;
+  int64_t rows, columns;
+  int64_t weight_type, grad_type, v_type;
+  int64_t flags;
+  int64_t index; /* the parameter's number, which seeds its rounding */
+} fpmix_adam_item;
+
+/* Steps each item in place on its finite `grad / scale * factor`, unless `found_inf`. No two items
+ * may write the same memory. The caller counts the step. */
+FPMIX_EXPORT fpmix_error fpmix_adam(const fpmix_adam_item* items, int64_t count, const float* scale,
+                                    const float* factor, const uint8_t* found_inf,
+                                    const int32_t* seed, const fpmix_threads* threads);
 
 #ifdef __cplusplus
 }

@@ -5,6 +5,7 @@
 // several instruction sets, and the linker must not swap one copy for another.
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -59,6 +60,26 @@ FPMIX_INLINE V larger(V a, V b) {
 template <class V>
 FPMIX_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
+}
+
+// Converts each lane between float and integer, towards zero.
+template <class To, class From>
+FPMIX_INLINE To convert(From x) {
+#ifndef __CUDACC__
+  if constexpr (sizeof(From) > 4) return __builtin_convertvector(x, To);
+  else
+#endif
+    return To(x);
+}
+
+template <class F>
+FPMIX_INLINE F root(F x) {
+  if constexpr (sizeof(F) == 4) {
+    return sqrtf(x);
+  } else {
+    for (unsigned lane = 0; lane < sizeof(F) / 4; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+  }
 }
 
 constexpr uint32_t kSignBit = 0x80000000u;

@@ -11,7 +11,7 @@ FPMIX_INLINE bool is_float(int64_t type) { return type == FPMIX_F32 || type == F
 FPMIX_INLINE bool is_fp8(int64_t type) { return type == FPMIX_E4M3 || type == FPMIX_E5M2; }
 
 FPMIX_INLINE int64_t bytes_of(int64_t type) {
-  return type == FPMIX_NONE ? 0 : type == FPMIX_F64 ? 8 : type == FPMIX_F32 ? 4 : is_float(type) ? 2 : 1;
+  return type == FPMIX_NONE ? 0 : type == FPMIX_F64 ? 8 : type == FPMIX_F32 ? 4 : is_float(type) || type == FPMIX_I16 ? 2 : 1;
 }
 
 FPMIX_INLINE int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
@@ -44,6 +44,17 @@ FPMIX_INLINE fpmix_error validate(const fpmix_qtensor& q) {
                                       : q.tile_rows == width && (width == 0 || width == 128);
   if (!known) return "unknown tile";
   return (!q.data && q.batch && q.rows && q.columns) || (!q.scale && scale_count(q)) ? "null buffer" : nullptr;
+}
+
+FPMIX_INLINE fpmix_error validate(const fpmix_adam_item& item) {
+  const bool coded = item.v_type == FPMIX_U8 || item.v_type == FPMIX_I16, fp8 = item.grad_type == FPMIX_E4M3;
+  if (!is_float(item.weight_type) || !(is_float(item.grad_type) || fp8) || !(coded || item.v_type == FPMIX_F32)) {
+    return "adam: unknown type";
+  }
+  if (item.rows < 0 || item.columns < 0) return "adam: negative size";
+  const bool missing = !item.weight || !item.grad || !item.m || !item.v || (fp8 && !item.grad_scale) ||
+                       (coded && (!item.m_scale || !item.v_scale));
+  return !item.settings || !item.steps_taken || (missing && item.rows && item.columns) ? "adam: null buffer" : nullptr;
 }
 
 }  // namespace fpmix

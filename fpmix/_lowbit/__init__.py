@@ -1,0 +1,1 @@
+"""Low-bit training for optax."""

@@ -1,0 +1,20 @@
+"""`memory_report` for JAX."""
+
+from typing import Any
+
+import jax
+
+from fpmix import _trees
+from fpmix.config.memory import MemoryReport
+
+
+def memory_report(params: Any, opt_state: Any) -> MemoryReport:
+    """The bytes of the weights, their gradients and the optimizer's state, counting each array once.
+
+    A gradient has its weight's type, and is alive only during a step.
+    """
+    weights = [x for x in jax.tree.leaves(params) if hasattr(x, "dtype")]
+    trained = list(filter(_trees.is_float, weights))
+    state = [x for x in jax.tree.leaves(opt_state) if hasattr(x, "dtype")]
+    sizes = (sum(x.size * x.dtype.itemsize for x in arrays) for arrays in (weights, trained, state))
+    return MemoryReport(sum(x.size for x in trained), *sizes)

@@ -1,0 +1,134 @@
+"""`initialize`: a model and its optimizer, set up for one level."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fpmix.config import Policy, Recipe, levels
+from fpmix_kernels import moments
+from fpmix_torch._lowbit import adam, fp8_gradient
+from fpmix_torch._lowbit import state as states
+from fpmix_torch._policy.mode import DTYPES
+from fpmix_torch._policy.wrap import cast_parameter, check, foreign_parameters, wrap
+
+_CONVERSIONS = {
+    torch.optim.Adam: adam.Adam,
+    torch.optim.AdamW: adam.AdamW,
+    adam.Adam: adam.Adam,
+    adam.AdamW: adam.AdamW,
+}
+
+
+def initialize(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    opt_level: str = "O1",
+    *,
+    policy: Policy | Recipe | str = "fp8",
+    grads: str = "bf16",
+    master_weights: bool = False,
+) -> tuple[Any, adam.Adam]:
+    """Wraps the model, casts its weights, and turns an Adam or AdamW into fpmix's, all in place.
+
+    Returns the two. With no optimizer, it makes an `AdamW`.
+
+    Args:
+        grads: "bf16" leaves each gradient in its weight's type. "fp8" stores those of large weights as e4m3.
+        master_weights: Keeps the weights in float32.
+    """
+    level, policy = levels.as_level(opt_level), check(model, levels.as_policy(policy))
+    if grads not in ("bf16", "fp8"):
+        raise ValueError(f"grads={grads!r} is not a choice. Choose from: 'bf16', 'fp8'.")
+    if grads == "fp8" and opt_level == "O0":
+        raise ValueError("opt_level='O0' keeps everything in float32. For grads='fp8', choose 'O1', 'O2' or 'O3'.")
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ValueError("DDP has fixed this model's types. Call initialize first, then DistributedDataParallel.")
+    if optimizer is None:
+        optimizer = adam.AdamW(model.parameters())
+    groups = _checked_groups(optimizer, opt_level)
+
+    trained = {weight for group in groups for weight in group["params"]}
+    foreign = foreign_parameters(model)
+    wrap(model, policy)
+    names = []
+    for name, weight in model.named_parameters():
+        # Another optimizer would round a 16-bit weight to nearest, and lose small updates.
+        if weight.is_floating_point() and weight not in foreign and (weight in trained or not weight.requires_grad):
+            cast_parameter(weight, DTYPES[levels.weight_precision(level, weight.shape, master_weights)])
+            names += [name] if moments.is_large(weight.shape) else []
+    _set_fp8_gradients(model, names if grads == "fp8" else [])
+    return model, _convert(optimizer, groups, level)
+
+
+def _checked_groups(optimizer: Any, opt_level: str) -> list[dict[str, Any]]:
+    """The optimizer's groups as they are to become."""
+    if type(optimizer) not in _CONVERSIONS:
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}. Choose from: torch.optim.Adam, torch.optim.AdamW, "
+            "fpmix_torch.Adam, fpmix_torch.AdamW, or None for a new AdamW. Pass opt_level third, or by keyword."
+        )
+    if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        raise ValueError("something has replaced this optimizer's step. Call initialize before it does.")
+    changes = {"opt_level": opt_level, "fused": None, "foreach": None}
+    groups = [adam.own_settings(opt_level, None, 0) | group | changes for group in optimizer.param_groups]
+    for group in groups:
+        adam.check_group(group, groups[0])
+    for number, weight in enumerate(weight for group in groups for weight in group["params"]):
+        adam.check_weight(weight)
+        if optimizer.state.get(weight):
+            states.check_convertible(optimizer.state[weight], weight, number)
+    return groups
+
+
+def _convert(optimizer: Any, groups: list[dict[str, Any]], level: levels.Level) -> adam.Adam:
+    """In place, since schedulers hold the optimizer itself."""
+    optimizer.__class__ = _CONVERSIONS[type(optimizer)]
+    optimizer._patch_step_function()
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+    if "step" in vars(optimizer):
+        # A scheduler's wrapper, which holds the old class's method.
+        optimizer.step = functools.partial(_scheduled_step, optimizer)
+        optimizer.step._wrapped_by_lr_sched = True
+    optimizer.defaults |= {name: groups[0][name] for name in (*adam.own_settings("", None, 0), "fused", "foreach")}
+    for group, new in zip(optimizer.param_groups, groups, strict=True):
+        group.update(new)
+    for weight, state in optimizer.state.items():
+        if state:
+            optimizer.state[weight] = states.converted(state, weight, level)
+    return optimizer
+
+
+def _scheduled_step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    optimizer._opt_called = True
+    return type(optimizer).step(optimizer, *args, **kwargs)
+
+
+def _set_fp8_gradients(model: nn.Module, names: list[str]) -> None:
+    for key in [key for key, hook in model._forward_pre_hooks.items() if isinstance(hook, _Fp8Gradients)]:
+        del model._forward_pre_hooks[key]
+    for weight in model.parameters():
+        fp8_gradient.store_as_usual(weight)
+    if names:
+        model.register_forward_pre_hook(hook := _Fp8Gradients(names))
+        hook.attach(model)
+
+
+class _Fp8Gradients:
+    """Runs before each forward, since a copied or thawed weight has no hooks of its own yet."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = frozenset(names)
+
+    def __call__(self, model: nn.Module, _: Any) -> None:
+        if DistributedDataParallel._active_ddp_module is not None:
+            raise RuntimeError("DDP cannot reduce FP8 gradients, so its ranks would drift apart. Use grads='bf16'.")
+        if not torch.compiler.is_compiling():
+            self.attach(model)
+
+    def attach(self, model: nn.Module) -> None:
+        for name, weight in model.named_parameters():
+            if name in self.names and isinstance(weight, nn.Parameter):
+                fp8_gradient.store_as_fp8(weight)

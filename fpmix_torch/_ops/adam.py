@@ -1,0 +1,58 @@
+"""The Adam kernel for torch. It works in place. Its callers have checked types and shapes."""
+
+import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fpmix_kernels import abi, library
+from fpmix_kernels.formats import QTensor
+from fpmix_kernels.moments import Item, Verdict, as_rows
+from fpmix_kernels.portable import adam as portable
+from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops import native
+
+_TYPES = {**native.TYPES, torch.float8_e4m3fn: abi.E4M3, torch.uint8: abi.U8, torch.int16: abi.I16}
+
+
+def step_(items: Sequence[Item], verdict: Verdict, seed: int) -> None:
+    """Steps items that lie on one device, and counts the step, unless the verdict is an overflow."""
+    device = items[0].weight.device
+    verdict = Verdict(*(x.to(device) for x in verdict))
+    seed_array = torch.full((), seed, dtype=torch.int32, device=device)
+    if native.is_chosen(None, device.type):
+        _native([item for item in items if _is_contiguous(item)], verdict, seed_array)
+        # One at a time, so that the copies take little room.
+        for item in items:
+            if not _is_contiguous(item):
+                grad = item.grad if isinstance(item.grad, QTensor) else item.grad.contiguous()
+                _native([item._replace(weight=(weight := item.weight.contiguous()), grad=grad)], verdict, seed_array)
+                item.weight.copy_(weight)
+        torch.autograd.graph.increment_version([item.weight for item in items])
+    else:
+        for item in items:
+            weight, moments = portable.step(xp, item, verdict, seed_array)
+            for old, new in zip((item.weight, *item.moments), (weight, *moments), strict=True):
+                if old is not None:
+                    old.copy_(new)
+    taken = (~verdict.found_inf).to(torch.int32)
+    torch._foreach_add_([item.steps_taken for item in items], [taken] * len(items))
+
+
+def _is_contiguous(item: Item) -> bool:
+    return item.weight.is_contiguous() and (isinstance(item.grad, QTensor) or item.grad.is_contiguous())
+
+
+def _native(items: Sequence[Item], verdict: Verdict, seed: Tensor) -> None:
+    table = array.array("q")  # rows of `fpmix_adam_item`
+    for weight, grad, moments, settings, steps_taken, flags, number in items:
+        grad, grad_scale = (grad.data, grad.scale) if isinstance(grad, QTensor) else (grad, None)
+        table.extend(
+            [0 if x is None else x.data_ptr() for x in (weight, *moments, grad, grad_scale, settings, steps_taken)]
+        )
+        table.extend(
+            (*as_rows(weight.shape), _TYPES[weight.dtype], _TYPES[grad.dtype], _TYPES[moments.v.dtype], flags, number)
+        )
+    scalars = (x.data_ptr() for x in (*verdict[:3], seed))
+    library.load().fpmix_adam(table.buffer_info()[0], len(items), *scalars, native.threads())

@@ -1,0 +1,61 @@
+// The XLA FFI handler for Adam.
+#include <vector>
+
+#include "bridge.h"
+#include "fpmix/adam.h"
+#include "fpmix/shapes.h"
+
+namespace fpmix {
+namespace {
+
+using Scalar = ffi::BufferR0<ffi::F32>;
+using Integer = ffi::BufferR0<ffi::S32>;
+
+// `layout` has four numbers for each parameter: rows, columns, flags and index. `inputs` holds the
+// gradients, then what `state` takes over: each parameter's weight, v and m, and any scales of m and v.
+ffi::Error adam(ffi::ThreadPool pool, ffi::Span<const int64_t> layout, ffi::BufferR1<ffi::F32> settings,
+                Integer steps_taken, Scalar scale, Scalar factor, ffi::BufferR0<ffi::PRED> found_inf, Integer seed,
+                ffi::RemainingArgs inputs, ffi::RemainingRets state) {
+  std::vector<fpmix_adam_item> items(layout.size() / 4);
+  bool fits = settings.element_count() == FPMIX_SETTINGS && inputs.size() == items.size() + state.size();
+  size_t taken = 0;
+  // The next array of the state, which must have this many elements, and this many bytes in each if `bytes`.
+  const auto next = [&](int64_t size, int64_t bytes, int64_t* type = nullptr) -> void* {
+    if (!(fits = fits && taken < state.size())) return nullptr;
+    const ffi::AnyBuffer buffer = *state.get<ffi::AnyBuffer>(taken).value();
+    fits = size_of(buffer) == size && (!bytes || int64_t(buffer.size_bytes()) == size * bytes) &&
+           (!size || buffer.untyped_data() == inputs.get<ffi::AnyBuffer>(items.size() + taken).value().untyped_data());
+    ++taken;
+    if (type) *type = type_of(buffer);
+    return buffer.untyped_data();
+  };
+  for (size_t i = 0; i < items.size() && fits; ++i) {
+    fpmix_adam_item& item = items[i];
+    item.rows = layout[4 * i], item.columns = layout[4 * i + 1], item.flags = layout[4 * i + 2], item.index = layout[4 * i + 3];
+    item.settings = settings.typed_data(), item.steps_taken = steps_taken.typed_data();
+    const int64_t size = item.rows * item.columns, blocks = item.rows * divide_up(item.columns, kAdamBlock);
+    const ffi::AnyBuffer grad = inputs.get<ffi::AnyBuffer>(i).value();
+    item.grad = grad.untyped_data(), item.grad_type = type_of(grad);
+    fits = size_of(grad) == size;
+    item.weight = next(size, 0, &item.weight_type);
+    item.v = next(size, 0, &item.v_type);
+    item.m = next(size, item.v_type == FPMIX_F32 ? 4 : 1);
+    if (item.v_type != FPMIX_F32) {
+      item.m_scale = static_cast<float*>(next(blocks, 4));
+      item.v_scale = static_cast<float*>(next(blocks, 4));
+    }
+  }
+  if (!fits) return status("adam: the buffers do not match the layout");
+  const fpmix_threads threads = borrow(pool);
+  return status(fpmix_adam(items.data(), items.size(), scale.typed_data(), factor.typed_data(),
+                           static_cast<const uint8_t*>(found_inf.untyped_data()), seed.typed_data(), &threads));
+}
+
+}  // namespace
+
+FPMIX_XLA_HANDLER(fpmix_xla_adam, adam,
+                  ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<ffi::Span<const int64_t>>("layout")
+                      .Arg<ffi::BufferR1<ffi::F32>>().Arg<Integer>().Arg<Scalar>().Arg<Scalar>()
+                      .Arg<ffi::BufferR0<ffi::PRED>>().Arg<Integer>().RemainingArgs().RemainingRets());
+
+}  // namespace fpmix

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 VOCABULARY, WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 256, 128, 4, 2, 64, 16
-STEPS, PEAK_RATE, WEIGHT_DECAY, MAX_NORM = 400, 3e-3, 0.01, 1.0
+STEPS, PEAK_RATE, WEIGHT_DECAY, MAX_NORM = 400, 1.5e-3, 0.01, 1.0
 
 # A short run would never see the default rule move, so this one probes upwards often.
 RULE = {"growth_interval": 50}

@@ -19,6 +19,7 @@ from fpmix_torch._ops import namespace as xp
 from fpmix_torch._scaling import gradients
 
 Group = dict[str, Any]
+_FLOATS = {getattr(torch, name) for name in formats.FLOATS}
 
 
 def own_settings(opt_level: str, max_norm: float | None, seed: int) -> Group:
@@ -147,23 +148,25 @@ class Adam(torch.optim.Adam):
 
     def _checked(self) -> Iterator[tuple[Group, Tensor, int]]:
         """Each parameter that has a gradient, with its group and number. All are checked before any is changed."""
-        numbers: dict[Tensor, int] = {}
+        numbers: dict[int, int] = {}
         for group in self.param_groups:
             check_group(group, self.param_groups[0])
             level = levels.as_level(group["opt_level"])
             for weight in group["params"]:
-                if weight in numbers:
+                if id(weight) in numbers:
                     continue
-                numbers[weight] = number = len(numbers)
+                numbers[id(weight)] = number = len(numbers)
                 if (grad := weight.grad) is not None:
-                    check_weight(weight)
-                    formats.check_float("each gradient", grad.dtype)
+                    if weight.dtype not in _FLOATS or grad.dtype not in _FLOATS:
+                        check_weight(weight)
+                        formats.check_float("each gradient", grad.dtype)
                     if grad.layout != torch.strided or grad.shape != weight.shape or grad.device != weight.device:
                         raise TypeError(
                             f"parameter {number} needs a dense gradient of its shape. For sparse ones, use SparseAdam."
                         )
-                    if state := self.state.get(weight):
+                    if (state := self.state.get(weight)) and not states.is_ready(state, weight, level):
                         states.check(state, weight, level, number)
+                        state.update(states.placed(state, weight))
                     yield group, weight, number
 
     def _items(self, pending: list[tuple[Group, Tensor, int]]) -> list[list[Item]]:
@@ -174,8 +177,6 @@ class Adam(torch.optim.Adam):
             state, device = self.state[weight], weight.device
             if not state:
                 state.update(states.initial(weight, levels.as_level(group["opt_level"])))
-            elif not all(x.device == device and x.is_contiguous() for x in states.arrays(state)):
-                state.update(states.placed(state, weight))
             if (key := (id(group), device)) not in settings:
                 settings[key] = _settings(group, device)
             flags = (abi.DECOUPLED if group["decoupled_weight_decay"] else abi.COUPLED) | abi.MAXIMIZE * group[

@@ -88,7 +88,7 @@ def _hooks_of(weight: Tensor) -> list["_Hooks"]:
 def consume(weights: Any) -> None:
     """Frees the gradients of those weights that store them as FP8."""
     for weight in weights:
-        if is_stored_as_fp8(weight):
+        if weight._post_accumulate_grad_hooks and is_stored_as_fp8(weight):
             weight.grad = None
 
 

@@ -1,5 +1,6 @@
 """One parameter's entry in an Adam's `state`: making it, checking it, and converting it."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,31 +25,45 @@ def moments_of(state: Mapping[str, Tensor]) -> Moments:
     return Moments(*[state[key] for key in (_CODED_KEYS if "v_codes" in state else _FLOAT_KEYS)])
 
 
-def arrays(state: Mapping[str, Tensor]) -> list[Tensor]:
-    return [x for x in (state["step"], *moments_of(state)) if x is not None]
-
-
-def _as_state(step: Tensor, arrays: Any) -> State:
+def _as_state(step: Any, arrays: Any) -> State:
     keys = _FLOAT_KEYS if arrays[2] is None else _CODED_KEYS
     return {"step": step, **dict(zip(keys, arrays, strict=False))}
 
 
-def _layout(weight: Tensor, level: levels.Level) -> Moments:
-    return moments.layout(weight.shape, levels.v_dtype(level, weight.shape))
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], level: levels.Level) -> dict[str, Any]:
+    """The shape and dtype of each entry."""
+    arrays = [x and (x[0], getattr(torch, x[1])) for x in moments.layout(shape, levels.v_dtype(level, shape))]
+    return _as_state(((), torch.int32), arrays)
 
 
 def initial(weight: Tensor, level: levels.Level) -> State:
-    arrays = [x and weight.new_zeros(x[0], dtype=getattr(torch, x[1])) for x in _layout(weight, level)]
-    return _as_state(weight.new_zeros((), dtype=torch.int32), arrays)
+    return {key: weight.new_zeros(shape, dtype=dtype) for key, (shape, dtype) in _layout(weight.shape, level).items()}
+
+
+def is_ready(state: Mapping[str, Any], weight: Tensor, level: levels.Level) -> bool:
+    """Whether the kernel can take `state` as it is."""
+    device = weight.device
+    for key, (shape, dtype) in _layout(weight.shape, level).items():
+        x = state.get(key)
+        if (
+            not isinstance(x, Tensor)
+            or x.dtype is not dtype
+            or x.shape != shape
+            or x.device != device
+            or not x.is_contiguous()
+        ):
+            return False
+    return True
 
 
 def check(state: Mapping[str, Any], weight: Tensor, level: levels.Level, number: int) -> None:
-    """Raises unless the kernel can take `state` as it is."""
-    expected = _as_state(((), "int32"), _layout(weight, level))  # type: ignore[arg-type]
-    actual = {key: (tuple(x.shape), dtype_name(x.dtype)) for key, x in state.items() if key in expected}
+    """Raises unless `placed` would make `state` ready."""
+    expected = _layout(weight.shape, level)
+    actual = {key: (tuple(x.shape), x.dtype) for key, x in state.items() if isinstance(x, Tensor)}
     if actual != expected:
         raise ValueError(
-            f"the state of parameter {number} is {actual or list(state)}, but its shape and opt_level need {expected}. "
+            f"the state of parameter {number} is {actual}, but its shape and opt_level need {expected}. "
             "Use the model and opt_level that it was made with; initialize converts between levels."
         )
 

@@ -22,13 +22,13 @@ def step_(items: Sequence[Item], verdict: Verdict, seed: int) -> None:
     verdict = Verdict(*(x.to(device) for x in verdict))
     seed_array = torch.full((), seed, dtype=torch.int32, device=device)
     if native.is_chosen(None, device.type):
-        _native([item for item in items if _is_contiguous(item)], verdict, seed_array)
+        strided = [item for item in items if not _is_contiguous(item)]
+        _native([item for item in items if _is_contiguous(item)] if strided else items, verdict, seed_array)
         # One at a time, so that the copies take little room.
-        for item in items:
-            if not _is_contiguous(item):
-                grad = item.grad if isinstance(item.grad, QTensor) else item.grad.contiguous()
-                _native([item._replace(weight=(weight := item.weight.contiguous()), grad=grad)], verdict, seed_array)
-                item.weight.copy_(weight)
+        for item in strided:
+            grad = item.grad if isinstance(item.grad, QTensor) else item.grad.contiguous()
+            _native([item._replace(weight=(weight := item.weight.contiguous()), grad=grad)], verdict, seed_array)
+            item.weight.copy_(weight)
         torch.autograd.graph.increment_version([item.weight for item in items])
     else:
         for item in items:

@@ -23,8 +23,10 @@ fpmix_error fpmix_adam(const fpmix_adam_item* given, int64_t count, const float*
 
   constexpr int64_t kTaskBlocks = 1024;
   const Loops& loops = active_loops();
-  parallel_for(threads, divide_up(starts.back(), kTaskBlocks), [&](int64_t task, int64_t) {
-    const int64_t begin = task * kTaskBlocks, end = std::min(begin + kTaskBlocks, starts.back());
+  const int64_t tasks = divide_up(starts.back(), kTaskBlocks);
+  // Backwards: the gradients that were measured last are still in cache.
+  parallel_for(threads, tasks, [&](int64_t task, int64_t) {
+    const int64_t begin = (tasks - 1 - task) * kTaskBlocks, end = std::min(begin + kTaskBlocks, starts.back());
     for (size_t i = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1; starts[i] < end; ++i) {
       const int64_t first = std::max(begin, starts[i]) - starts[i], last = std::min(end, starts[i + 1]) - starts[i];
       if (first < last) loops.adam(items[i], adam_step(items[i], *scale, *factor, *seed), first, last);

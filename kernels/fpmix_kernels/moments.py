@@ -1,5 +1,6 @@
 """How Adam's state is laid out: shared by both frameworks and every back end."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -67,7 +68,8 @@ def leading_axes(shape: Sequence[int]) -> int:
     return max(count, 0)
 
 
-def as_rows(shape: Sequence[int], scale_shape: Sequence[int] | None = None) -> tuple[int, int]:
+@functools.lru_cache(maxsize=4096)
+def as_rows(shape: tuple[int, ...], scale_shape: tuple[int, ...] | None = None) -> tuple[int, int]:
     """The rows and columns of a parameter. The shape of its scales decides, if it has any."""
     count = leading_axes(shape) if scale_shape is None else len(scale_shape) - 1
     return math.prod(shape[:count]), math.prod(shape[count:])

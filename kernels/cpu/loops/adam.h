@@ -1,4 +1,6 @@
 // The inner loop of Adam. A block passes through L1 as float32: widened, stepped, then narrowed.
+//
+// The work is cut into many short loops. One long one would wait on its own square roots and divisions.
 #pragma once
 
 #include "bytes.h"
@@ -59,8 +61,14 @@ FPMIX_INLINE void encode_moments(const BlockData& data, Floats* m, const Floats*
   for (int i = 0; i < kBlockVectors; ++i) largest = larger(largest, magnitude_bits(sqrt_v[i]));
   v_scale = reinterpret<float>(largest_lane(largest));
   const float unit = v_unit(v_scale, levels), per_v_unit = per_unit(unit);
-  Floats v_codes[kBlockVectors];
-  for (int i = 0; i < kBlockVectors; ++i) v_codes[i] = encode_sqrt_v(sqrt_v[i], per_v_unit, levels, noise[i]);
+  Floats v_codes[kBlockVectors], chances[kBlockVectors];
+  for (int i = 0; i < kBlockVectors; ++i) {
+    v_codes[i] = code_below(sqrt_v[i] * per_v_unit, levels);
+    chances[i] = chance_for_v<Floats>(noise[i]);
+  }
+  for (int i = 0; i < kBlockVectors; ++i) {
+    v_codes[i] = encode_sqrt_v(sqrt_v[i], sqrt_v[i] * per_v_unit, v_codes[i], chances[i]);
+  }
   largest = Words{};
   for (int i = 0; i < kBlockVectors; ++i) {
     codes[i] = Words(convert<Integers>(v_codes[i]));
@@ -85,21 +93,27 @@ FPMIX_INLINE void step_block(const fpmix_adam_item& item, const AdamStep& step, 
   const float levels = v_levels(item.v_type);
   const float old_v_unit = kCoded ? v_unit(item.v_scale[block], levels) : 0, old_m_unit = kCoded ? m_unit(item.m_scale[block]) : 0;
 
+  Floats seen[kBlockVectors];
+  if constexpr (kCoded) {
+    for (int i = 0; i < kBlockVectors; ++i) {
+      const Floats old = decode_sqrt_v(load_codes<Code>(data.v + i * kLanes * sizeof(Code)), old_v_unit);
+      m[i] = load_codes<int8_t>(data.m + i * kLanes) * old_m_unit * old, sqrt_v[i] = old * old;
+    }
+  }
   for (int i = 0; i < kBlockVectors; ++i) {
     const int64_t at = i * sizeof(Floats);
-    Floats w = load_raw<Floats>(weight + at), first, second;
-    if constexpr (kCoded) {
-      const Floats old = decode_sqrt_v(load_codes<Code>(data.v + i * kLanes * sizeof(Code)), old_v_unit);
-      first = load_codes<int8_t>(data.m + i * kLanes) * old_m_unit * old, second = old * old;
-    } else {
-      first = load_raw<Floats>(data.m + at), second = load_raw<Floats>(data.v + at);
-      if (at % 64 == 0) prefetch(grad + at, kPage / 2), prefetch(weight + at, kPage / 2);
+    if constexpr (!kCoded) {
+      m[i] = load_raw<Floats>(data.m + at), sqrt_v[i] = load_raw<Floats>(data.v + at);
       if (at % 64 == 0) prefetch(data.m + at, kPage / 2), prefetch(data.v + at, kPage / 2);
     }
-    const Floats size = adam_update(step, load_raw<Floats>(grad + at), w, first, second);
-    store_raw(weight + at, w);
-    if constexpr (kCoded) m[i] = first, sqrt_v[i] = size;
-    else store_raw(data.m + at, first), store_raw(data.v + at, second);
+    seen[i] = update_moments(step, load_raw<Floats>(grad + at), load_raw<Floats>(weight + at), m[i], sqrt_v[i]);
+    if constexpr (!kCoded) store_raw(data.m + at, m[i]), store_raw(data.v + at, sqrt_v[i]);
+    sqrt_v[i] = root(sqrt_v[i]);
+  }
+  for (int i = 0; i < kBlockVectors; ++i) {
+    const int64_t at = i * sizeof(Floats);
+    if (!kCoded && at % 64 == 0) prefetch(grad + at, kPage / 2), prefetch(weight + at, kPage / 2);
+    store_raw(weight + at, updated_weight(step, seen[i], load_raw<Floats>(weight + at), m[i], sqrt_v[i]));
   }
   if (!kCoded && item.weight_type == FPMIX_F32) return;
 

@@ -102,22 +102,25 @@ FPMIX_INLINE AdamStep adam_step(const fpmix_adam_item& item, float scale, float 
           mixed(mixed(mixed(uint32_t(seed) + kGolden) + count) + uint32_t(item.index))};
 }
 
-// Steps one element. Returns sqrt(v).
+// A step has three parts: these two, and sqrt(v) between them. Returns the gradient as Adam sees it.
 template <class F>
-FPMIX_INLINE F adam_update(const AdamStep& step, F grad, F& weight, F& m, F& v) {
+FPMIX_INLINE F update_moments(const AdamStep& step, F grad, F weight, F& m, F& v) {
   grad = unscaled(grad, step.inverse) * step.factor + weight * step.coupled_decay;
   // A larger one's square would be inf, which would freeze the weight for good.
   grad = larger(splat<F>(-0x1p63f), smaller(splat<F>(0x1p63f), grad));
   // From the rates alone: as float32, beta and 1 - beta would not add up to 1.
   m = (m - m * step.m_rate) + grad * step.m_rate;
   v = (v - v * step.v_rate) + grad * grad * step.v_rate;
-  const F sqrt_v = root(v);
+  return grad;
+}
+
+template <class F>
+FPMIX_INLINE F updated_weight(const AdamStep& step, F grad, F weight, F m, F sqrt_v) {
   F size = sqrt_v * step.v_correction;
   if (step.eps_root != 0) size = root(size * size + step.eps_root);
   size += step.eps;
   const F direction = size == 0.0f ? F{} : (m * step.of_m + grad * step.of_grad) / size;
-  weight -= (direction + weight * step.decay) * step.lr;
-  return sqrt_v;
+  return weight - (direction + weight * step.decay) * step.lr;
 }
 
 // What a block's codes are multiplied by, and what its values are multiplied by to become codes.
@@ -130,13 +133,22 @@ FPMIX_INLINE F decode_sqrt_v(F code, float unit) {
   return code * code * unit;
 }
 
-// Unbiased in v, and never zero for a positive value.
+// The code at or below sqrt(v). `squared` is sqrt(v) times per_unit.
 template <class F>
-FPMIX_INLINE F encode_sqrt_v(F sqrt_v, float per_unit, float levels, Bits<F> noise) {
-  const F squared = sqrt_v * per_unit;
-  const F below = convert<F>(convert<Ints<F>>(smaller(root(squared), splat<F>(levels - 1)))), above = below + 1.0f;
-  const F low = (below * below) * (below * below), high = (above * above) * (above * above);
-  const F code = fraction<F, 24>(mixed(noise + kGolden)) * (high - low) < squared * squared - low ? above : below;
+FPMIX_INLINE F code_below(F squared, float levels) {
+  return convert<F>(convert<Ints<F>>(smaller(root(squared), splat<F>(levels - 1))));
+}
+
+template <class F>
+FPMIX_INLINE F chance_for_v(Bits<F> noise) {
+  return fraction<F, 24>(mixed(noise + kGolden));
+}
+
+// That code or the next: unbiased in v, and never zero for a positive value.
+template <class F>
+FPMIX_INLINE F encode_sqrt_v(F sqrt_v, F squared, F below, F chance) {
+  const F above = below + 1.0f, low = (below * below) * (below * below), high = (above * above) * (above * above);
+  const F code = chance * (high - low) < squared * squared - low ? above : below;
   return sqrt_v > 0.0f ? larger(code, splat<F>(1.0f)) : F{};
 }
 

@@ -89,6 +89,11 @@ class _Adam:
     def checked(self, mu_dtype: Any) -> optax.GradientTransformationExtraArgs:
         if mu_dtype is not None:
             raise ValueError("mu_dtype is not supported: opt_level sets the moments' format. Try opt_level='O2'.")
+        if any(getattr(beta, "dtype", None) in (jnp.bfloat16, jnp.float16) for beta in (self.b1, self.b2)):
+            raise TypeError(
+                "b1 and b2 are 16-bit, in which 0.999 rounds to 1. optax.inject_hyperparams gives them the "
+                "parameters' type: pass it hyperparam_dtype=jnp.float32."
+            )
         for name in ("learning_rate", "eps", "eps_root", "weight_decay"):
             if _is_known(value := getattr(self, name)):
                 levels.check_at_least_zero(name, value)

@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from fpmix import _trees
+from fpmix._lowbit.state import AdamState
 from fpmix._scaling import handoff, nesting
 from fpmix._scaling.scaler import unless
 from fpmix._scaling.state import scaler_state
@@ -28,7 +30,8 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
         return new_params, _trees.cast_like(state, opt_state)
 
     if not _trees.find(opt_state, ScalerState):
-        return step()
+        new_params, new_state = step()
+        return new_params, jax.tree.map(_emptied, new_state, is_leaf=lambda x: isinstance(x, optax.MultiStepsState))
     state = scaler_state(opt_state)
     scaler = nesting.find_scaler(tx, grads, opt_state, params, extra_args)
     nesting.check_downstream(scaler, opt_state, params)
@@ -43,6 +46,13 @@ def steps_taken(opt_state: Any) -> Any:
     if not _trees.find(opt_state, ScalerState):
         return 1
     return jnp.where(scaler_state(opt_state).found_inf, 0, 1)
+
+
+def _emptied(state: Any) -> Any:
+    """optax empties a sum by multiplying it by zero. A NaN would stay, and fpmix's Adam would skip for good."""
+    if not (isinstance(state, optax.MultiStepsState) and _trees.find(state, AdamState)):
+        return state
+    return state._replace(acc_grads=jax.tree.map(lambda x: jnp.where(state.mini_step == 0, 0, x), state.acc_grads))
 
 
 def _add(step: handoff.Step, param: Any, update: Any) -> Any:

@@ -16,7 +16,7 @@ _ABOUT = frozenset(
     {
         *("shape", "dtype", "device", "layout", "ndim", "itemsize", "_version", "requires_grad", "grad_fn", "is_leaf"),
         *("size", "dim", "numel", "element_size", "untyped_storage", "requires_grad_", "detach_", "__len__"),
-        *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_floating_point", "is_complex"),
+        *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_floating_point", "is_complex", "stride"),
     }
 )
 
@@ -103,12 +103,14 @@ class _Hooks:
 
     # Copies of the weight get hooks of their own, so torch need not warn that these are not saved.
     @torch.utils.hooks.unserializable_hook
+    @torch.compiler.disable
     def _before(self, _: Tensor) -> None:
         weight = self._weight()
         self.is_sum = weight.grad is not None
         if isinstance(weight.grad, StandIn):
             weight.grad = weight.grad.widened()
 
+    @torch.compiler.disable
     def __call__(self, weight: Tensor) -> None:
         grad = weight.grad
         if grad is not None and not (self.is_sum or grad.is_sparse or grad.requires_grad):

@@ -46,6 +46,8 @@ def initialize(
         raise ValueError("opt_level='O0' keeps everything in float32. For grads='fp8', choose 'O1', 'O2' or 'O3'.")
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise ValueError("DDP has fixed this model's types. Call initialize first, then DistributedDataParallel.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("this model has lazy parameters, whose sizes are not known yet. Run it once first.")
     if optimizer is None:
         optimizer = adam.AdamW(model.parameters())
     groups = _checked_groups(optimizer, opt_level)
@@ -53,13 +55,16 @@ def initialize(
     trained = {weight for group in groups for weight in group["params"]}
     foreign = foreign_parameters(model)
     wrap(model, policy)
-    names = []
+    as_fp8 = {}
     for name, weight in model.named_parameters():
         # Another optimizer would round a 16-bit weight to nearest, and lose small updates.
         if weight.is_floating_point() and weight not in foreign and (weight in trained or not weight.requires_grad):
-            cast_parameter(weight, DTYPES[levels.weight_precision(level, weight.shape, master_weights)])
-            names += [name] if moments.is_large(weight.shape) else []
-    _set_fp8_gradients(model, names if grads == "fp8" else [])
+            # What a parametrisation computes from its original was not written for 16 bits.
+            keep = master_weights or "parametrizations" in name.split(".") or name.endswith(("weight_v", "weight_orig"))
+            cast_parameter(weight, DTYPES[levels.weight_precision(level, weight.shape, keep)])
+            fp8_gradient.store_as_usual(weight)
+            as_fp8[name] = grads == "fp8" and moments.is_large(weight.shape)
+    _set_fp8_gradients(model, as_fp8)
     return model, _convert(optimizer, groups, level)
 
 
@@ -106,12 +111,13 @@ def _scheduled_step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return type(optimizer).step(optimizer, *args, **kwargs)
 
 
-def _set_fp8_gradients(model: nn.Module, names: list[str]) -> None:
-    for key in [key for key, hook in model._forward_pre_hooks.items() if isinstance(hook, _Fp8Gradients)]:
-        del model._forward_pre_hooks[key]
-    for weight in model.parameters():
-        fp8_gradient.store_as_usual(weight)
-    if names:
+def _set_fp8_gradients(model: nn.Module, as_fp8: dict[str, bool]) -> None:
+    """The weights that `as_fp8` does not name stay as an earlier call left them."""
+    for key, hook in list(model._forward_pre_hooks.items()):
+        if isinstance(hook, _Fp8Gradients):
+            as_fp8 = dict.fromkeys(hook.names, True) | as_fp8
+            del model._forward_pre_hooks[key]
+    if names := [name for name, wanted in as_fp8.items() if wanted]:
         model.register_forward_pre_hook(hook := _Fp8Gradients(names))
         hook.attach(model)
 

@@ -49,9 +49,14 @@ def _one_by_one(operator: Any, info: Any, in_dims: Any, *args: Any) -> tuple[Any
     for i in range(info.batch_size):
         element = [x if dim is None else x.select(dim, i) for x, dim in zip(leaves, dims, strict=True)]
         results.append(operator(*pytree.tree_unflatten(element, structure)))
-    with torch.autocast("cpu", enabled=False):  # It would refuse to stack FP8.
-        stacked = pytree.tree_map(lambda *parts: torch.stack(parts), *results)
+    stacked = pytree.tree_map(_stacked, *results)
     return stacked, pytree.tree_map(lambda _: 0, stacked)
+
+
+def _stacked(*parts: torch.Tensor) -> torch.Tensor:
+    if parts[0].is_floating_point() and parts[0].itemsize == 1:  # Autocast refuses to stack FP8.
+        return torch.stack([x.view(torch.uint8) for x in parts]).view(parts[0].dtype)
+    return torch.stack(parts)
 
 
 def threads() -> Any:

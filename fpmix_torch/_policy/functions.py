@@ -56,6 +56,11 @@ NORMS = frozenset(
     for function in _spellings(name)
 )
 
+# Their backward sums in the table's type, where 16 bits stop counting at a few hundred.
+LOOKUPS = {F.embedding: 1, F.embedding_bag: 1, Tensor.__getitem__: 0} | {
+    function: 0 for name in ("index_select", "gather") for function in _spellings(name)
+}
+
 # Where those that keep statistics take their running mean.
 RUNNING_MEAN = {F.batch_norm: 1, F.instance_norm: 1, torch.batch_norm: 3, torch.instance_norm: 3}
 

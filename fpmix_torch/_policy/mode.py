@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fpmix.config import Policy, Recipe, rules
@@ -77,9 +77,11 @@ class PolicyMode(TorchFunctionMode):
         if func in functions.NORMS and not _has_half_statistics(func, args, kwargs):
             args = (*args[:1], *_cast(args[1:], torch.float32, _HALF))
             kwargs = {key: x if key == "input" else _cast(x, torch.float32, _HALF) for key, x in kwargs.items()}
+        if func is torch._weight_norm:
+            args = _cast(args, torch.float32, _HALF)
         if func is Tensor.unflatten and torch.compiler.is_compiling():
             func = torch.unflatten  # torch.compile cannot trace the method under a mode.
-        result = func(*args, **kwargs)
+        result = _look_up(func, args, kwargs) if func in functions.LOOKUPS else func(*args, **kwargs)
         if self.tracks and isinstance(result, Tensor | tuple | list):
             operands = functions.tensors_in(args[:1] if func in functions.LIKE else [*args, *kwargs.values()])
             marks.mark_result(functions.KINDS.get(func, Kind.OTHER), operands, result)
@@ -202,6 +204,22 @@ def _cast(value: Any, to: torch.dtype, only: tuple[torch.dtype, ...]) -> Any:
     if type(value) in (list, tuple):
         return type(value)([_cast(x, to, only) for x in value])
     return value
+
+
+def _look_up(func: Any, args: Any, kwargs: Any) -> Any:
+    """Reads rows of a 16-bit weight through a float32 copy, so that their gradients are summed in float32."""
+    at = functions.LOOKUPS[func]
+    table = args[at] if at < len(args) else None
+    if not (
+        isinstance(table, nn.Parameter) and table.dtype in _HALF and table.requires_grad and torch.is_grad_enabled()
+    ):
+        return func(*args, **kwargs)
+    in_place_or_sparse = kwargs.get("max_norm") is not None or kwargs.get("sparse")
+    repeats_nothing = len(functions.tensors_in([*args, *kwargs.values()])) == 1
+    if in_place_or_sparse or repeats_nothing or (at == 1 and table.is_cuda):  # CUDA's embeddings sum in float32.
+        return func(*args, **kwargs)
+    kwargs = {key: _cast(x, torch.float32, _HALF) for key, x in kwargs.items()}
+    return func(*_cast(args, torch.float32, _HALF), **kwargs).to(table.dtype)
 
 
 def _has_half_statistics(norm: Any, args: Any, kwargs: Any) -> bool:

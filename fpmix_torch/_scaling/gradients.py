@@ -59,6 +59,7 @@ def clip_(params: list[Tensor], found_inf: Tensor, norm: Tensor, max_norm: float
         torch._foreach_mul_(list(grads.values()), factor.to(device))
 
 
+@torch.compiler.disable
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False

@@ -195,3 +195,23 @@ def test_initialize_nnx(master_weights):
 
     assert [step(model, optimizer) for _ in range(30)][-1] < 0.05
     assert model.kernel.dtype == (jnp.float32 if master_weights else jnp.bfloat16)
+
+
+def test_injected_16_bit_settings_are_refused():
+    """As bfloat16, 0.999 is 1."""
+    params, inject = optax.tree.cast(PARAMS, jnp.bfloat16), functools.partial(optax.inject_hyperparams, fpmix.adamw)
+    with pytest.raises(TypeError, match="hyperparam_dtype"):
+        jax.jit(inject()(0.1).init)(params)
+    assert_close(
+        train(inject(hyperparam_dtype=jnp.float32)(0.1), params=params)[0],
+        train(fpmix.adamw(0.1), params=params)[0],
+        atol=0.05,
+    )
+
+
+def test_a_bad_microbatch_costs_one_step():
+    tx = optax.MultiSteps(fpmix.adam(0.5), 2)
+    params, state = jnp.zeros(()), tx.init(jnp.zeros(()))
+    for grad in (np.nan, 1.0, 1.0, 1.0):
+        params, state = fpmix.apply_gradients(tx, jnp.float32(grad), state, params)
+    assert_close(params, -0.5)

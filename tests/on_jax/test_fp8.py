@@ -158,12 +158,14 @@ def test_derivatives_that_do_not_exist_are_refused(backend):
 def test_like_products_that_need_different_gradients(name, wanted, jit):
     layer = jit(NESTINGS[name])
 
-    def loss(params):
-        return jnp.sin(layer(params[1], jnp.tanh(layer(params[0], params[2]) / 3)) / 4).sum()
+    def loss(params, x):
+        return jnp.sin(layer(params[1], jnp.tanh(layer(params[0], x) / 3)) / 4).sum()
 
-    grads = [jax.grad(lambda *p, f=f: f(p), wanted)(W / 2, W.T / 2, X) for f in (fpmix.wrap(loss, "fp8:rowwise"), loss)]
-    for actual, expected in zip(*grads, strict=True):
-        assert_fp8_close(actual, expected)
+    def grads(function):
+        return jax.grad(lambda a, b, x: function((a, b), x), wanted)(W / 2, W.T / 2, X)
+
+    for actual, expected in zip(grads(fpmix.wrap(loss, "fp8:rowwise")), grads(loss), strict=True):
+        assert 0.01 < relative_error(actual, expected) < 0.3
 
 
 def test_a_product_that_builds_a_weight_is_not_fp8():

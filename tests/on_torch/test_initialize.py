@@ -43,16 +43,15 @@ def test_learns(backend, level, grads):
 
 def bytes_alive():
     gc.collect()
-    storages = [
-        x.untyped_storage() for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and x.layout == torch.strided
-    ]
+    tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter) and x.layout == torch.strided]
+    storages = [x.untyped_storage() for x in tensors if torch._C._has_storage(x) and not torch._is_functional_tensor(x)]
     return sum({s._cdata: s.nbytes() for s in storages}.values())
 
 
 @pytest.mark.parametrize(("level", "most"), [("O1", 11.1), ("O2", 6.15), ("O3", 5.15)])
 @pytest.mark.parametrize("grads", ["fp8", "bf16"])
 def test_bytes_alive_after_backward(level, most, grads):
-    before, x = bytes_alive(), torch.ones(1, 1024)
+    x, before = torch.ones(1, 1024), bytes_alive()
     model, optimizer = initialize(nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024)), None, level, grads=grads)
     backward(model, x), optimizer.step(), optimizer.zero_grad(), backward(model, x)
     report, most = memory_report(model, optimizer), most + (grads == "bf16")
@@ -240,3 +239,42 @@ def test_ddp_refuses_fp8_gradients(tmp_path):
             initialize(replica)
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [nn.Embedding.forward, lambda m, i: m.weight[i], lambda m, i: m.weight.index_select(0, i)],
+)
+def test_a_16_bit_tables_gradient_is_summed_in_float32(look_up):
+    model, _ = initialize(type("Table", (nn.Embedding,), {"forward": look_up})(64, 128))
+    model(torch.zeros(4096, dtype=torch.long)).sum().backward()
+    assert model.weight.grad[0, 0] == 4096
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize(
+    "apply", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, nn.utils.parametrizations.orthogonal]
+)
+def test_parametrised_weights(apply):
+    model, optimizer = initialize(apply(nn.Linear(64, 64)), policy="bf16")
+    first = backward(model)
+    optimizer.step()
+    assert backward(model) < first
+
+
+def test_a_compiled_step_may_clip_fp8_gradients():
+    (model, _), (twin, _) = both()
+    for clipped in (model, twin):
+        torch.compile(lambda m: (backward(m), clip_grad_norm_(m.parameters(), 0.01)), backend="aot_eager")(clipped)
+    assert relative_error(grads_of(model), grads_of(twin)) < 0.04
+
+
+def test_two_optimizers_and_a_lazy_module():
+    model = net()
+    for part in (model[0], model[2]):
+        _, optimizer = initialize(model, torch.optim.AdamW(part.parameters()), grads="fp8")
+    backward(model)
+    assert memory_report(model, optimizer).gradients < 1.2 * 2 * 64 * 200
+    with pytest.raises(ValueError, match="lazy"):
+        initialize(lazy := nn.Sequential(nn.Linear(64, 64), nn.LazyLinear(4)))
+    assert lazy[0].weight.dtype == torch.float32

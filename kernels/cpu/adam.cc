@@ -3,22 +3,17 @@
 #include <new>
 #include <vector>
 
-#include "fpmix/shapes.h"
+#include "fpmix/checks.h"
 #include "loops.h"
 #include "parallel.h"
 
 fpmix_error fpmix_adam(const fpmix_adam_item* given, int64_t count, const float* scale, const float* factor,
-                       const uint8_t* found_inf, const int32_t* seed, const fpmix_threads* threads) try {
+                       const uint8_t* found_inf, const int32_t* seed, const fpmix_context* threads) try {
   using namespace fpmix;
-  if (count < 0 || (count && !given) || !scale || !factor || !found_inf || !seed) return "adam: bad argument";
+  if (fpmix_error error = check_items(given, count, scale && factor && found_inf && seed)) return error;
   std::vector<fpmix_adam_item> items(given, given + count);
   std::vector<int64_t> starts{0};  // each item's first block, counted through all items
-  for (fpmix_adam_item& item : items) {
-    if (fpmix_error error = validate(item)) return error;
-    // Without scales, rows do not matter, and one long row has only one short block.
-    if (item.v_type == FPMIX_F32 && item.grad_type != FPMIX_E4M3) item.columns *= item.rows, item.rows = 1;
-    starts.push_back(starts.back() + item.rows * divide_up(item.columns, kAdamBlock));
-  }
+  for (fpmix_adam_item& item : items) starts.push_back(starts.back() + arrange_blocks(item));
   if (*found_inf) return nullptr;
 
   constexpr int64_t kTaskBlocks = 1024;

@@ -7,7 +7,7 @@
 
 #include "float_mode.h"
 #include "fpmix/scaling.h"
-#include "fpmix/shapes.h"
+#include "fpmix/checks.h"
 #include "loops.h"
 #include "parallel.h"
 
@@ -35,14 +35,11 @@ void add_parts(const fpmix_qtensor& q, std::vector<Part>& parts) {
 }  // namespace
 }  // namespace fpmix
 
-fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int64_t type, const fpmix_threads* threads) try {
+fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int64_t type, const fpmix_context* threads) try {
   using namespace fpmix;
-  if (!q) return "dequantize: null argument";
-  if (fpmix_error error = validate(*q)) return error;
-  if (!is_float(type)) return "dequantize: unknown output type";
+  if (fpmix_error error = check_dequantize(q, out, type)) return error;
   std::vector<Part> parts;
   add_parts(*q, parts);
-  if (!out && !parts.empty()) return "dequantize: null buffer";
   const Loops& loops = active_loops();
   parallel_for(threads, parts.size(), [&](int64_t task, int64_t) {
     const Part& part = parts[task];
@@ -57,14 +54,11 @@ fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int64_t type, co
 }
 
 fpmix_error fpmix_measure_fp8(const fpmix_qtensor* tensors, int64_t count, const float* scale, uint8_t* found_inf,
-                              float* norm, const fpmix_threads* threads) try {
+                              float* norm, const fpmix_context* threads) try {
   using namespace fpmix;
-  if (count < 0 || (count && !tensors) || !scale || !found_inf || !norm) return "measure_fp8: bad argument";
+  if (fpmix_error error = check_items(tensors, count, scale && found_inf && norm)) return error;
   std::vector<Part> parts;
-  for (int64_t i = 0; i < count; ++i) {
-    if (fpmix_error error = validate(tensors[i])) return error;
-    add_parts(tensors[i], parts);
-  }
+  for (int64_t i = 0; i < count; ++i) add_parts(tensors[i], parts);
   const FloatMode mode;
   const float inverse = inverse_scale(*scale);
   const Loops& loops = active_loops();

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <new>
 
+#include "fpmix/checks.h"
 #include "loops.h"
 #include "parallel.h"
 #include "scratch.h"
@@ -19,7 +20,7 @@ int64_t even_part(int64_t size, int64_t most, int64_t multiple) {
   return std::min(round_up(divide_up(size, divide_up(size, most)), multiple), round_up(size, multiple));
 }
 
-void matmul(const fpmix_qtensor& a, const fpmix_qtensor& b, char* out, int64_t type, const fpmix_threads* threads) {
+void matmul(const fpmix_qtensor& a, const fpmix_qtensor& b, char* out, int64_t type, const fpmix_context* threads) {
   const int64_t m = a.rows, n = b.rows, k = a.columns, workers = worker_count(threads);
   int64_t rows = std::min(even_part(m, kMostRows, 12), m), columns = even_part(n, kMostColumns, kGroup);
   const auto tasks = [&] { return divide_up(m, rows) * divide_up(n, columns); };
@@ -48,16 +49,10 @@ void matmul(const fpmix_qtensor& a, const fpmix_qtensor& b, char* out, int64_t t
 }  // namespace fpmix
 
 fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out, int64_t type,
-                            const fpmix_threads* threads) try {
+                            const fpmix_context* threads) try {
   using namespace fpmix;
-  if (!a || !b) return "matmul_nt: null argument";
-  for (const fpmix_qtensor* q : {a, b}) {
-    if (fpmix_error error = validate(*q)) return error;
-  }
-  if (a->batch != 1 || b->batch != 1 || a->columns != b->columns) return "matmul_nt: the shapes do not match";
-  if (!is_float(type)) return "matmul_nt: unknown output type";
+  if (fpmix_error error = check_matmul(a, b, out, type)) return error;
   if (!a->rows || !b->rows) return nullptr;
-  if (!out) return "matmul_nt: null buffer";
   if (a->columns) matmul(*a, *b, static_cast<char*>(out), type, threads);
   else memset(out, 0, a->rows * b->rows * bytes_of(type));
   return nullptr;

@@ -35,7 +35,7 @@ struct Job {
 // The caller may itself be one of the pool's threads, so it waits for tasks and never for helpers,
 // which might be queued behind it. A helper that starts late finds nothing to do; it shares
 // ownership of the job to be able to look.
-void run_on_pool(const fpmix_threads& threads, int64_t helpers, const std::shared_ptr<Job>& job) {
+void run_on_pool(const fpmix_context& threads, int64_t helpers, const std::shared_ptr<Job>& job) {
   using Handle = std::shared_ptr<Job>;
   std::vector<std::unique_ptr<Handle>> handles;
   for (int64_t i = 0; i < helpers; ++i) handles.push_back(std::make_unique<Handle>(job));
@@ -59,7 +59,7 @@ void run_on_new_threads(int64_t helpers, Job& job) {
 
 }  // namespace
 
-void parallel_for(const fpmix_threads* threads, int64_t tasks,
+void parallel_for(const fpmix_context* threads, int64_t tasks,
                   const std::function<void(int64_t, int64_t)>& task) {
   const FloatMode mode = FloatMode::of_caller();
   const int64_t helpers = std::min(worker_count(threads), tasks) - 1;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "float_mode.h"
+#include "fpmix/checks.h"
 #include "fpmix/fp8.h"
 #include "loops.h"
 #include "parallel.h"
@@ -41,7 +42,7 @@ struct Output {
 
 class Quantizer {
  public:
-  Quantizer(const char* x, int64_t type, bool given, std::vector<Output>& outputs, const fpmix_threads* threads)
+  Quantizer(const char* x, int64_t type, bool given, std::vector<Output>& outputs, const fpmix_context* threads)
       : x_(x), type_(type), given_(given), outputs_(outputs), threads_(threads) {
     const Output& last = outputs.back();
     batch_ = last.q.batch;
@@ -118,8 +119,7 @@ class Quantizer {
   // With square tiles, the transpose has the first output's magnitudes and codes.
   bool repeats_first(const Output& output) const {
     const Output& first = outputs_.front();
-    return &output != &first && output.q.format == first.q.format && output.tile_rows == first.tile_rows &&
-           output.tile_columns == first.tile_columns;
+    return &output != &first && output.tile_rows == first.tile_rows && output.tile_columns == first.tile_columns;
   }
 
   void encode(const Place& at, uint32_t* table, float* inverses, uint8_t* spare) const {
@@ -149,7 +149,7 @@ class Quantizer {
   const int64_t type_;
   const bool given_;
   std::vector<Output>& outputs_;
-  const fpmix_threads* const threads_;
+  const fpmix_context* const threads_;
   const Loops& loops_ = active_loops();
   int64_t batch_, rows_, columns_, height_, width_;
 };
@@ -165,21 +165,10 @@ fpmix_qtensor flattened(fpmix_qtensor q) {
 }  // namespace fpmix
 
 fpmix_error fpmix_quantize(const void* x, int64_t type, const float* given, const fpmix_qtensor* q,
-                           const fpmix_qtensor* transposed, const fpmix_threads* threads) try {
+                           const fpmix_qtensor* transposed, const fpmix_context* threads) try {
   using namespace fpmix;
-  if (!q && !transposed) return "quantize: no output";
-  if (given && transposed) return "quantize: given scales do not suit a transpose";
-  if (!is_float(type)) return "quantize: unknown input type";
-  for (const fpmix_qtensor* output : {q, transposed}) {
-    if (fpmix_error error = output ? validate(*output) : nullptr) return error;
-  }
-  if (q && transposed && (q->batch != transposed->batch || q->rows != transposed->columns || q->columns != transposed->rows)) {
-    return "quantize: the transpose's shape does not match";
-  }
-  const fpmix_qtensor& any = q ? *q : *transposed;
-  const bool empty = !any.batch || !any.rows || !any.columns;
-  if (!x && !empty) return "quantize: null buffer";
-
+  if (fpmix_error error = check_quantize(x, type, given, q, transposed)) return error;
+  const bool empty = !value_count(q ? *q : *transposed);
   std::vector<Output> outputs;
   if (q) outputs.push_back({transposed ? *q : flattened(*q), false, q->tile_rows, q->tile_columns, {}});
   if (transposed) outputs.push_back({*transposed, true, transposed->tile_columns, transposed->tile_rows, {}});

@@ -6,7 +6,7 @@
 
 #include "float_mode.h"
 #include "fpmix/scaling.h"
-#include "fpmix/shapes.h"
+#include "fpmix/checks.h"
 #include "loops.h"
 #include "parallel.h"
 
@@ -23,21 +23,6 @@ struct Chunk {
   bool finite;
 };
 
-fpmix_error validate(const fpmix_unscale_item& item) {
-  const bool wide = item.grad_type == FPMIX_F64;
-  if (!wide && !is_float(item.grad_type)) return "unscale: unknown gradient type";
-  if (item.add_type != FPMIX_NONE && (wide ? item.add_type != FPMIX_F64 : !is_float(item.add_type))) {
-    return "unscale: add_to's type does not suit the gradient's";
-  }
-  const bool narrow_out = item.out_type == FPMIX_F32 || item.out_type == FPMIX_BF16;
-  if (item.out_type != FPMIX_NONE && (wide ? item.out_type != FPMIX_F64 : !narrow_out)) {
-    return "unscale: the output's type does not suit the gradient's";
-  }
-  if (item.size < 0) return "unscale: negative size";
-  const bool missing = !item.grad || (item.add_type && !item.add_to) || (item.out_type && !item.out);
-  return item.size > 0 && missing ? "unscale: null buffer" : nullptr;
-}
-
 // Here a finite value's square can overflow, so finiteness is tracked apart from the sum.
 void unscale_float64(Chunk& chunk, double inverse, double add_inverse) {
   const fpmix_unscale_item& item = *chunk.item;
@@ -53,7 +38,7 @@ void unscale_float64(Chunk& chunk, double inverse, double add_inverse) {
 }
 
 void unscale(const fpmix_unscale_item* items, int64_t count, float inverse, float add_inverse,
-             uint8_t& found_inf, float& norm, const fpmix_threads* threads) {
+             uint8_t& found_inf, float& norm, const fpmix_context* threads) {
   // A task is a run of chunks with at least one chunk's worth of elements: tiny tensors share one.
   std::vector<Chunk> chunks;
   std::vector<size_t> task_starts;
@@ -98,13 +83,9 @@ void unscale(const fpmix_unscale_item* items, int64_t count, float inverse, floa
 
 fpmix_error fpmix_unscale(const fpmix_unscale_item* items, int64_t count, const float* scale,
                           const float* add_scale, uint8_t* found_inf, float* norm,
-                          const fpmix_threads* threads) try {
+                          const fpmix_context* threads) try {
   using namespace fpmix;
-  if (count < 0) return "unscale: negative count";
-  if ((count > 0 && !items) || !scale || !add_scale || !found_inf || !norm) return "unscale: null argument";
-  for (int64_t i = 0; i < count; ++i) {
-    if (fpmix_error error = validate(items[i])) return error;
-  }
+  if (fpmix_error error = check_items(items, count, scale && add_scale && found_inf && norm)) return error;
   const FloatMode mode;
   unscale(items, count, inverse_scale(*scale), inverse_scale(*add_scale), *found_inf, *norm, threads);
   return nullptr;

@@ -3,7 +3,7 @@
 
 #include "bridge.h"
 #include "fpmix/adam.h"
-#include "fpmix/shapes.h"
+#include "fpmix/checks.h"
 
 namespace fpmix {
 namespace {
@@ -13,7 +13,7 @@ using Integer = ffi::BufferR0<ffi::S32>;
 
 // `layout` has four numbers for each parameter: rows, columns, flags and index. `inputs` holds the
 // gradients, then what `state` takes over: each parameter's weight, v and m, and any scales of m and v.
-ffi::Error adam(ffi::ThreadPool pool, ffi::Span<const int64_t> layout, ffi::BufferR1<ffi::F32> settings,
+ffi::Error adam(Site site, Workspace workspace, ffi::Span<const int64_t> layout, ffi::BufferR1<ffi::F32> settings,
                 Integer steps_taken, Scalar scale, Scalar factor, ffi::BufferR0<ffi::PRED> found_inf, Integer seed,
                 ffi::RemainingArgs inputs, ffi::RemainingRets state) {
   std::vector<fpmix_adam_item> items(layout.size() / 4);
@@ -46,15 +46,15 @@ ffi::Error adam(ffi::ThreadPool pool, ffi::Span<const int64_t> layout, ffi::Buff
     }
   }
   if (!fits) return status("adam: the buffers do not match the layout");
-  const fpmix_threads threads = borrow(pool);
+  const fpmix_context context = site.context(workspace);
   return status(fpmix_adam(items.data(), items.size(), scale.typed_data(), factor.typed_data(),
-                           static_cast<const uint8_t*>(found_inf.untyped_data()), seed.typed_data(), &threads));
+                           static_cast<const uint8_t*>(found_inf.untyped_data()), seed.typed_data(), &context));
 }
 
 }  // namespace
 
 FPMIX_XLA_HANDLER(fpmix_xla_adam, adam,
-                  ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<ffi::Span<const int64_t>>("layout")
+                  bind().Attr<ffi::Span<const int64_t>>("layout")
                       .Arg<ffi::BufferR1<ffi::F32>>().Arg<Integer>().Arg<Scalar>().Arg<Scalar>()
                       .Arg<ffi::BufferR0<ffi::PRED>>().Arg<Integer>().RemainingArgs().RemainingRets());
 

@@ -1,4 +1,4 @@
-// XLA's types, as the C ABI wants them.
+// XLA's types, as the C ABI wants them. The handlers are compiled once for each library.
 #pragma once
 
 #include "fpmix/abi.h"
@@ -8,19 +8,58 @@ namespace fpmix {
 
 namespace ffi = xla::ffi;
 
-#define FPMIX_XLA_HANDLER(symbol, function, ...)                        \
+using Workspace = ffi::ResultBufferR1<ffi::U8>;
+
+// Each handler takes a Site first, and has a workspace as its first result.
+#ifdef FPMIX_XLA_STREAMS
+struct Site {
+  fpmix_context context(Workspace& workspace) {
+    return {0, nullptr, nullptr, nullptr, stream, device, workspace->untyped_data(), int64_t(workspace->size_bytes())};
+  }
+  void* stream;
+  int32_t device;
+};
+#else
+struct Site {
+  fpmix_context context(Workspace& workspace) {
+    const auto submit = [](void* pool, void (*task)(void*), void* argument) {
+      static_cast<ffi::ThreadPool*>(pool)->Schedule([=] { task(argument); });
+    };
+    return {pool.num_threads(), submit, &pool, nullptr, nullptr, 0, workspace->untyped_data(), int64_t(workspace->size_bytes())};
+  }
+  ffi::ThreadPool pool;
+};
+#endif
+
+}  // namespace fpmix
+
+template <>
+struct xla::ffi::CtxDecoding<fpmix::Site> {
+  using Type = fpmix::Site;
+
+  static std::optional<Type> Decode(const XLA_FFI_Api* api, XLA_FFI_ExecutionContext* ctx, DiagnosticEngine& diagnostic) {
+#ifdef FPMIX_XLA_STREAMS
+    const auto stream = CtxDecoding<PlatformStream<void*>>::Decode(api, ctx, diagnostic);
+    const auto device = CtxDecoding<DeviceOrdinal>::Decode(api, ctx, diagnostic);
+    return stream && device ? std::optional<Type>({*stream, *device}) : std::nullopt;
+#else
+    const auto pool = CtxDecoding<ThreadPool>::Decode(api, ctx, diagnostic);
+    return pool ? std::optional<Type>({*pool}) : std::nullopt;
+#endif
+  }
+};
+
+namespace fpmix {
+
+inline auto bind() { return ffi::Ffi::Bind().Ctx<Site>().Ret<ffi::BufferR1<ffi::U8>>(); }
+
+// No handler allocates on the device or waits for it, so each may be recorded in a command buffer.
+#define FPMIX_XLA_HANDLER(symbol, function, binding)                 \
   extern "C" FPMIX_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, __VA_ARGS__)
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, binding, {ffi::Traits::kCmdBufferCompatible})
 
 inline ffi::Error status(fpmix_error error) {
   return error ? ffi::Error::InvalidArgument(error) : ffi::Error::Success();
-}
-
-inline fpmix_threads borrow(ffi::ThreadPool& pool) {
-  const auto submit = [](void* pool, void (*task)(void*), void* argument) {
-    static_cast<ffi::ThreadPool*>(pool)->Schedule([=] { task(argument); });
-  };
-  return {pool.num_threads(), submit, &pool, nullptr};
 }
 
 // An unknown type gives a code that every kernel refuses.

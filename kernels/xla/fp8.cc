@@ -1,6 +1,6 @@
 // XLA FFI handlers for FP8.
 #include "bridge.h"
-#include "fpmix/shapes.h"
+#include "fpmix/checks.h"
 
 namespace fpmix {
 namespace {
@@ -18,7 +18,7 @@ fpmix_qtensor as_qtensor(const ffi::AnyBuffer& data, const Scales& scale, Tile t
 }
 
 // `given` holds the scales or nothing. `results` holds data and scales: straight, transposed, or both in turn.
-ffi::Error quantize(ffi::ThreadPool pool, Tile tile, bool straight, bool transposed, ffi::AnyBuffer x,
+ffi::Error quantize(Site site, Workspace workspace, Tile tile, bool straight, bool transposed, ffi::AnyBuffer x,
                     ffi::RemainingArgs given, ffi::RemainingRets results) {
   if (results.size() != size_t(2 * (straight + transposed))) return status("quantize: wrong number of buffers");
   fpmix_qtensor outputs[2] = {};
@@ -36,39 +36,39 @@ ffi::Error quantize(ffi::ThreadPool pool, Tile tile, bool straight, bool transpo
     if (int64_t(buffer->element_count()) != scale_count(outputs[0])) return status("quantize: wrong number of scales");
     scales = buffer->typed_data();
   }
-  const fpmix_threads threads = borrow(pool);
+  const fpmix_context context = site.context(workspace);
   return status(fpmix_quantize(x.untyped_data(), type_of(x), scales, straight ? outputs : nullptr,
-                               transposed ? outputs + straight : nullptr, &threads));
+                               transposed ? outputs + straight : nullptr, &context));
 }
 
-ffi::Error dequantize(ffi::ThreadPool pool, Tile tile, ffi::AnyBuffer data, Scales scale,
+ffi::Error dequantize(Site site, Workspace workspace, Tile tile, ffi::AnyBuffer data, Scales scale,
                       ffi::Result<ffi::AnyBuffer> out) {
   if (size_of(*out) != size_of(data)) return status("dequantize: the output differs in size");
   const fpmix_qtensor q = as_qtensor(data, scale, tile);
-  const fpmix_threads threads = borrow(pool);
-  return status(fpmix_dequantize(&q, out->untyped_data(), type_of(*out), &threads));
+  const fpmix_context context = site.context(workspace);
+  return status(fpmix_dequantize(&q, out->untyped_data(), type_of(*out), &context));
 }
 
-ffi::Error matmul_nt(ffi::ThreadPool pool, Tile a_tile, Tile b_tile, ffi::AnyBuffer a_data, Scales a_scale,
+ffi::Error matmul_nt(Site site, Workspace workspace, Tile a_tile, Tile b_tile, ffi::AnyBuffer a_data, Scales a_scale,
                      ffi::AnyBuffer b_data, Scales b_scale, ffi::Result<ffi::AnyBuffer> out) {
   const fpmix_qtensor a = as_qtensor(a_data, a_scale, a_tile), b = as_qtensor(b_data, b_scale, b_tile);
   if (size_of(*out) != a.rows * b.rows) return status("matmul_nt: the output differs in size");
-  const fpmix_threads threads = borrow(pool);
-  return status(fpmix_matmul_nt(&a, &b, out->untyped_data(), type_of(*out), &threads));
+  const fpmix_context context = site.context(workspace);
+  return status(fpmix_matmul_nt(&a, &b, out->untyped_data(), type_of(*out), &context));
 }
 
 }  // namespace
 
 FPMIX_XLA_HANDLER(fpmix_xla_quantize, quantize,
-                  ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Tile>("tile").Attr<bool>("straight")
+                  bind().Attr<Tile>("tile").Attr<bool>("straight")
                       .Attr<bool>("transposed").Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets());
 
 FPMIX_XLA_HANDLER(fpmix_xla_dequantize, dequantize,
-                  ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Tile>("tile")
+                  bind().Attr<Tile>("tile")
                       .Arg<ffi::AnyBuffer>().Arg<Scales>().Ret<ffi::AnyBuffer>());
 
 FPMIX_XLA_HANDLER(fpmix_xla_matmul_nt, matmul_nt,
-                  ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Tile>("a_tile").Attr<Tile>("b_tile")
+                  bind().Attr<Tile>("a_tile").Attr<Tile>("b_tile")
                       .Arg<ffi::AnyBuffer>().Arg<Scales>().Arg<ffi::AnyBuffer>().Arg<Scales>()
                       .Ret<ffi::AnyBuffer>());
 

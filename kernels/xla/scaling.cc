@@ -1,5 +1,4 @@
 // XLA FFI handlers for loss scaling.
-#include <algorithm>
 #include <vector>
 
 #include "bridge.h"
@@ -12,7 +11,7 @@ using Flag = ffi::BufferR0<ffi::PRED>;
 using Counters = ffi::BufferR1<ffi::S32>;
 
 // `inputs` holds `count` gradients, then as many addends or none. `outputs` holds as many or none.
-ffi::Error unscale(ffi::ThreadPool pool, int64_t count, Scalar scale, Scalar add_scale,
+ffi::Error unscale(Site site, Workspace workspace, int64_t count, Scalar scale, Scalar add_scale,
                    ffi::RemainingArgs inputs, ffi::Result<Flag> found_inf, ffi::Result<Scalar> norm,
                    ffi::RemainingRets outputs) {
   const size_t n = count;
@@ -38,12 +37,13 @@ ffi::Error unscale(ffi::ThreadPool pool, int64_t count, Scalar scale, Scalar add
       item.out_type = type_of(out);
     }
   }
-  const fpmix_threads threads = borrow(pool);
+  const fpmix_context context = site.context(workspace);
   return status(fpmix_unscale(items.data(), count, scale.typed_data(), add_scale.typed_data(),
-                              static_cast<uint8_t*>(found_inf->untyped_data()), norm->typed_data(), &threads));
+                              static_cast<uint8_t*>(found_inf->untyped_data()), norm->typed_data(), &context));
 }
 
-ffi::Error update_scale(double growth_factor, double backoff_factor, double min_scale, double max_scale,
+ffi::Error update_scale(Site site, Workspace workspace, double growth_factor,
+                        double backoff_factor, double min_scale, double max_scale,
                         int64_t growth_interval, int64_t hysteresis, int64_t dynamic, Scalar scale,
                         Counters counters, Flag found_inf, ffi::Result<Scalar> new_scale,
                         ffi::Result<Counters> new_counters) {
@@ -52,21 +52,23 @@ ffi::Error update_scale(double growth_factor, double backoff_factor, double min_
   }
   const fpmix_scale_rule rule{growth_factor, backoff_factor, min_scale, max_scale,
                               growth_interval, hysteresis, dynamic};
-  *new_scale->typed_data() = *scale.typed_data();
-  std::copy_n(counters.typed_data(), FPMIX_COUNTERS, new_counters->typed_data());
+  if (new_scale->typed_data() != scale.typed_data() || new_counters->typed_data() != counters.typed_data()) {
+    return status("update_scale: the results must alias the arguments");
+  }
+  const fpmix_context context = site.context(workspace);
   return status(fpmix_update_scale(new_scale->typed_data(), new_counters->typed_data(),
-                                   static_cast<const uint8_t*>(found_inf.untyped_data()), &rule));
+                                   static_cast<const uint8_t*>(found_inf.untyped_data()), &rule, &context));
 }
 
 }  // namespace
 
 FPMIX_XLA_HANDLER(fpmix_xla_unscale, unscale,
-                  ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int64_t>("count")
+                  bind().Attr<int64_t>("count")
                       .Arg<Scalar>().Arg<Scalar>().RemainingArgs()
                       .Ret<Flag>().Ret<Scalar>().RemainingRets());
 
 FPMIX_XLA_HANDLER(fpmix_xla_update_scale, update_scale,
-                  ffi::Ffi::Bind().Attr<double>("growth_factor").Attr<double>("backoff_factor")
+                  bind().Attr<double>("growth_factor").Attr<double>("backoff_factor")
                       .Attr<double>("min_scale").Attr<double>("max_scale")
                       .Attr<int64_t>("growth_interval").Attr<int64_t>("hysteresis").Attr<int64_t>("dynamic")
                       .Arg<Scalar>().Arg<Counters>().Arg<Flag>()

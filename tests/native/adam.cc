@@ -17,14 +17,14 @@ static void step_ones(int64_t rows, int64_t columns, int64_t weight_type, int64_
                        settings.data(), &steps, rows, columns, weight_type, grad_type, v_type, 0, 0};
   for (uint8_t found_inf : {1, 0}) {
     CHECK(weight == ones(weight_type, size));
-    CHECK(!fpmix_adam(&item, 1, &one, &one, &found_inf, &seed, &kThreeThreads));
+    CHECK(!fpmix_adam(&item, 1, &one, &one, &found_inf, &seed, &context));
   }
   CHECK(weight == std::vector<uint8_t>(weight.size()));
 
   uint8_t found_inf = 0;
   if (float norm; fp8) {
     const fpmix_qtensor q{grad.data(), grad_scale.data(), FPMIX_E4M3, 1, rows, columns, 1, 128};
-    CHECK(!fpmix_measure_fp8(&q, 1, &one, &found_inf, &norm, &kThreeThreads) && norm == float(std::sqrt(double(size))));
+    CHECK(!fpmix_measure_fp8(&q, 1, &one, &found_inf, &norm, &context) && norm == float(std::sqrt(double(size))));
   }
   item.v_type = FPMIX_F16;
   CHECK(fpmix_adam(&item, 1, &one, &one, &found_inf, &seed, nullptr));

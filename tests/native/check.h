@@ -9,7 +9,7 @@
 
 #define CHECK(condition)                                                                \
   if (!(condition)) {                                                                   \
-    std::printf("%s:%d: on %s: %s\n", __FILE__, __LINE__, fpmix_isa(), #condition); \
+    std::printf("%s:%d: %s\n", __FILE__, __LINE__, #condition); \
     std::exit(1);                                                                       \
   }
 
@@ -30,4 +30,12 @@ inline std::vector<uint8_t> ones(int64_t type, int64_t count) {
   return bytes;
 }
 
-inline const fpmix_threads kThreeThreads{3, nullptr, nullptr, nullptr};
+// Three threads for the CPU's kernels, and a workspace of exactly this size for CUDA's.
+struct Context : fpmix_context {
+  explicit Context(int64_t bytes = FPMIX_NORM_WORKSPACE)
+      : fpmix_context{3, nullptr, nullptr, nullptr, nullptr, 0, std::malloc(bytes), bytes} {}
+  ~Context() { std::free(workspace); }
+  Context(const Context&) = delete;
+};
+
+inline const Context context;

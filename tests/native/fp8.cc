@@ -26,6 +26,13 @@ std::vector<float> pattern(int64_t count) {
   return x;
 }
 
+fpmix_error multiply(const fpmix_qtensor& a, const fpmix_qtensor& b, void* out, int64_t type) {
+#ifdef FPMIX_EMULATED
+  const Context context(fpmix_matmul_workspace(&a, &b, type));
+#endif
+  return fpmix_matmul_nt(&a, &b, out, type, &context);
+}
+
 }  // namespace
 
 TEST(a_round_trip_is_exact_and_stays_inside_its_buffers) {
@@ -36,17 +43,17 @@ TEST(a_round_trip_is_exact_and_stays_inside_its_buffers) {
       Quantized q(format, batch, rows, columns, tile), t(format, batch, columns, rows, tile);
       const std::vector<float> x = pattern(count);
       std::vector<float> back(count), turned(count);
-      CHECK(!fpmix_quantize(x.data(), FPMIX_F32, nullptr, &q.q, &t.q, &kThreeThreads));
-      CHECK(!fpmix_dequantize(&q.q, back.data(), FPMIX_F32, &kThreeThreads) && back == x);
-      CHECK(!fpmix_dequantize(&t.q, turned.data(), FPMIX_F32, &kThreeThreads));
+      CHECK(!fpmix_quantize(x.data(), FPMIX_F32, nullptr, &q.q, &t.q, &context));
+      CHECK(!fpmix_dequantize(&q.q, back.data(), FPMIX_F32, &context) && back == x);
+      CHECK(!fpmix_dequantize(&t.q, turned.data(), FPMIX_F32, &context));
       for (int64_t i = 0; i < count; ++i) {
         CHECK(turned[(i / (rows * columns) * columns + i % columns) * rows + i / columns % rows] == x[i]);
       }
       const std::vector<uint8_t> half = ones(FPMIX_F16, count);
       std::vector<uint8_t> half_back(half.size());
       const std::vector<float> given(q.scale.size(), 0.25f);
-      CHECK(!fpmix_quantize(half.data(), FPMIX_F16, given.data(), &q.q, nullptr, &kThreeThreads));
-      CHECK(!fpmix_dequantize(&q.q, half_back.data(), FPMIX_F16, &kThreeThreads) && half_back == half);
+      CHECK(!fpmix_quantize(half.data(), FPMIX_F16, given.data(), &q.q, nullptr, &context));
+      CHECK(!fpmix_dequantize(&q.q, half_back.data(), FPMIX_F16, &context) && half_back == half);
     }
   }
 }
@@ -59,12 +66,12 @@ TEST(the_product_is_exact_and_stays_inside_its_buffers) {
     for (int64_t i = 0; i < m * n * k; ++i) expected[i / k] += x[i / k / n * k + i % k] * w[i / k % n * k + i % k];
     for (const auto& tile : kTiles) {
       Quantized a(FPMIX_E5M2, 1, m, k, tile), b(FPMIX_E4M3, 1, n, k, tile);
-      CHECK(!fpmix_quantize(x.data(), FPMIX_F32, nullptr, &a.q, nullptr, nullptr));
-      CHECK(!fpmix_quantize(w.data(), FPMIX_F32, nullptr, &b.q, nullptr, nullptr));
+      CHECK(!fpmix_quantize(x.data(), FPMIX_F32, nullptr, &a.q, nullptr, &context));
+      CHECK(!fpmix_quantize(w.data(), FPMIX_F32, nullptr, &b.q, nullptr, &context));
       std::vector<float> out(m * n, 1);
       std::vector<uint16_t> half(m * n);
-      CHECK(!fpmix_matmul_nt(&a.q, &b.q, out.data(), FPMIX_F32, &kThreeThreads) && out == expected);
-      CHECK(!fpmix_matmul_nt(&b.q, &a.q, half.data(), FPMIX_BF16, &kThreeThreads));
+      CHECK(!multiply(a.q, b.q, out.data(), FPMIX_F32) && out == expected);
+      CHECK(!multiply(b.q, a.q, half.data(), FPMIX_BF16));
     }
   }
 }

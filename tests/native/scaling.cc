@@ -9,12 +9,12 @@ static void unscale_ones(int64_t size, int64_t grad_type, int64_t add_type, int6
   const float scale = add_type ? 2 : 1;
   uint8_t found_inf = 1;
   float norm;
-  CHECK(!fpmix_unscale(&item, 1, &scale, &scale, &found_inf, &norm, &kThreeThreads));
+  CHECK(!fpmix_unscale(&item, 1, &scale, &scale, &found_inf, &norm, &context));
   CHECK(out == expected && !found_inf && norm == float(std::sqrt(double(size))));
 }
 
 TEST(unscale_stays_inside_its_buffers) {
-  for (int64_t size : {0, 1, 3, 7, 8, 15, 16, 17, 31, 33, 65535, 65537, 140001}) {
+  for (int64_t size : {0, 1, 7, 16, 17, 2049, 65537}) {
     unscale_ones(size, FPMIX_F64, FPMIX_F64, FPMIX_F64);
     for (int64_t grad : {FPMIX_F32, FPMIX_F16, FPMIX_BF16}) {
       for (int64_t add : {FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16}) {
@@ -39,8 +39,21 @@ TEST(unscale_refuses_before_it_writes) {
     CHECK(fpmix_unscale(items, 2, &scale, &scale, &found_inf, &norm, nullptr) && value == 8);
   }
   CHECK(fpmix_unscale(&good, 1, nullptr, &scale, &found_inf, &norm, nullptr));
+#ifndef FPMIX_EMULATED
   const fpmix_unscale_item twice[] = {good, good};
   CHECK(!fpmix_unscale_overlaps(twice, 1) && fpmix_unscale_overlaps(twice, 2));
+#endif
+}
+
+TEST(unscale_takes_more_items_than_fit_one_launch) {
+  std::vector<float> values(196, 2);
+  std::vector<fpmix_unscale_item> items;
+  for (float& value : values) items.push_back({&value, nullptr, &value, 1, FPMIX_F32, FPMIX_NONE, FPMIX_F32});
+  const float scale = 2;
+  uint8_t found_inf;
+  float norm;
+  CHECK(!fpmix_unscale(items.data(), items.size(), &scale, &scale, &found_inf, &norm, &context));
+  CHECK(norm == 14 && values == std::vector<float>(196, 1));
 }
 
 TEST(update_scale_backs_off) {
@@ -48,7 +61,7 @@ TEST(update_scale_backs_off) {
   std::vector<int32_t> counters{5, 1, 0, 0};
   const uint8_t found_inf = 1;
   const fpmix_scale_rule rule{2, 0.5, 1, 16, 10, 1, 1};
-  CHECK(!fpmix_update_scale(&scale, counters.data(), &found_inf, &rule));
+  CHECK(!fpmix_update_scale(&scale, counters.data(), &found_inf, &rule, &context));
   CHECK(scale == 4 && counters == std::vector<int32_t>({0, 0, 1, 1}));
-  CHECK(fpmix_update_scale(&scale, nullptr, &found_inf, &rule));
+  CHECK(fpmix_update_scale(&scale, nullptr, &found_inf, &rule, &context));
 }

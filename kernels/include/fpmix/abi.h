@@ -3,6 +3,10 @@
  * Every field is 8 bytes wide, so no layout depends on padding. Buffers are dense and need only
  * their element's alignment. A function returns NULL, or a static message if it refused the call,
  * in which case it wrote nothing.
+ *
+ * The CPU library and the CUDA one export the same kernels. For CUDA, every array and scalar that
+ * is passed by pointer lies on the device, and the structs lie on the host. A call only queues
+ * work: it neither allocates nor waits.
  */
 #ifndef FPMIX_ABI_H_
 #define FPMIX_ABI_H_
@@ -16,14 +20,14 @@ extern "C" {
 #define FPMIX_EXPORT __attribute__((visibility("default")))
 
 /* Raised with every change to this file, so that a stale build is refused. */
-#define FPMIX_ABI_VERSION 3
+#define FPMIX_ABI_VERSION 4
 FPMIX_EXPORT int64_t fpmix_abi_version(void);
 
 typedef const char* fpmix_error;
 
 enum { FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16, FPMIX_F64, FPMIX_E4M3, FPMIX_E5M2, FPMIX_U8, FPMIX_I16 };
 
-/* The threads that a call may use. Borrowing the framework's own avoids competing with them while
+/* Where a call runs. On a CPU: the threads that it may use. Borrowing the framework's own avoids competing with them while
  * they spin. With neither `submit` nor `openmp`, the call starts threads and joins them. */
 typedef struct {
   int64_t count;
@@ -31,9 +35,20 @@ typedef struct {
   void* pool;
   /* The OpenMP runtime's GOMP_parallel. Ignored in a forked child, where it would hang. */
   void (*openmp)(void (*task)(void*), void* argument, unsigned count, unsigned flags);
-} fpmix_threads;
+  /* On CUDA: the stream, its device, and scratch memory there, aligned to 16 bytes. */
+  void* stream;
+  int64_t device;
+  void* workspace;
+  int64_t workspace_bytes;
+} fpmix_context;
 
-/* The instruction set in use; the best that the processor has, until another is selected. */
+/* The workspace of fpmix_unscale and fpmix_measure_fp8 on CUDA. */
+#define FPMIX_NORM_WORKSPACE 8448
+
+/* CUDA only: opens cuBLASLt, unless it is open already. */
+FPMIX_EXPORT fpmix_error fpmix_open_blas(const char* path);
+
+/* CPU only: the instruction set in use; the best that the processor has, until another is selected. */
 FPMIX_EXPORT const char* fpmix_isa(void);
 /* The index-th instruction set that the processor has, worst first; NULL past the last. */
 FPMIX_EXPORT const char* fpmix_supported_isa(int64_t index);
@@ -52,9 +67,9 @@ typedef struct {
 FPMIX_EXPORT fpmix_error fpmix_unscale(const fpmix_unscale_item* items, int64_t count,
                                        const float* scale, const float* add_scale,
                                        uint8_t* found_inf, float* norm,
-                                       const fpmix_threads* threads);
+                                       const fpmix_context* context);
 
-/* Whether an output shares memory with anything but an input of its own item that it coincides
+/* CPU only, for pointers of any device: whether an output shares memory with anything but an input of its own item that it coincides
  * with. fpmix_unscale's results are then undefined. */
 FPMIX_EXPORT int fpmix_unscale_overlaps(const fpmix_unscale_item* items, int64_t count);
 
@@ -74,7 +89,8 @@ enum {
 /* Advances `scale` and the FPMIX_COUNTERS `counters` by one step, in place. */
 FPMIX_EXPORT fpmix_error fpmix_update_scale(float* scale, int32_t* counters,
                                             const uint8_t* found_inf,
-                                            const fpmix_scale_rule* rule);
+                                            const fpmix_scale_rule* rule,
+                                            const fpmix_context* context);
 
 /* `batch` row-major FP8 matrices, and a row-major grid of scales for each. A tile is 1x32, 1x128,
  * 128x128, 1x0 (a whole row) or 0x0 (one scale for the whole batch). Edge tiles are short. */
@@ -90,19 +106,23 @@ typedef struct {
  * NULL. `given`, if not NULL, holds the scales for `q`, and there is no `transposed`. */
 FPMIX_EXPORT fpmix_error fpmix_quantize(const void* x, int64_t type, const float* given,
                                         const fpmix_qtensor* q, const fpmix_qtensor* transposed,
-                                        const fpmix_threads* threads);
+                                        const fpmix_context* context);
 
 FPMIX_EXPORT fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int64_t type,
-                                          const fpmix_threads* threads);
+                                          const fpmix_context* context);
 
-/* out[M,N] = a[M,K] * transpose(b[N,K]), with a batch of 1. Each sum runs over K in order. */
+/* out[M,N] = a[M,K] * transpose(b[N,K]), with a batch of 1. On a CPU each sum runs over K
+ * in order. On CUDA the codes and `out` must be aligned to 16 bytes. */
 FPMIX_EXPORT fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out,
-                                         int64_t type, const fpmix_threads* threads);
+                                         int64_t type, const fpmix_context* context);
+
+/* CUDA only: the workspace of that product. It reads no array, and needs no device. */
+FPMIX_EXPORT int64_t fpmix_matmul_workspace(const fpmix_qtensor* a, const fpmix_qtensor* b, int64_t type);
 
 /* The flag and norm that fpmix_unscale would give for the values of FP8 tensors. */
 FPMIX_EXPORT fpmix_error fpmix_measure_fp8(const fpmix_qtensor* tensors, int64_t count,
                                            const float* scale, uint8_t* found_inf, float* norm,
-                                           const fpmix_threads* threads);
+                                           const fpmix_context* context);
 
 /* The settings of Adam, as positions in an array of floats. A rate is 1 - beta. */
 enum { FPMIX_LR, FPMIX_M_RATE, FPMIX_V_RATE, FPMIX_EPS, FPMIX_EPS_ROOT, FPMIX_DECAY, FPMIX_SETTINGS };
@@ -129,7 +149,7 @@ typedef struct {
  * may write the same memory. The caller counts the step. */
 FPMIX_EXPORT fpmix_error fpmix_adam(const fpmix_adam_item* items, int64_t count, const float* scale,
                                     const float* factor, const uint8_t* found_inf,
-                                    const int32_t* seed, const fpmix_threads* threads);
+                                    const int32_t* seed, const fpmix_context* context);
 
 #ifdef __cplusplus
 }

@@ -9,6 +9,7 @@
 #include "fpmix/abi.h"
 #include "fpmix/half.h"
 #include "fpmix/scaling.h"
+#include "fpmix/shapes.h"
 
 namespace fpmix {
 
@@ -16,6 +17,12 @@ constexpr int kAdamBlock = 128;
 constexpr float kMLevels = 127;
 
 FPMIX_INLINE float v_levels(int64_t v_type) { return v_type == FPMIX_U8 ? 255.0f : 32767.0f; }
+
+// Returns an item's count of blocks. Without scales, rows do not matter, so it gets one long row.
+FPMIX_INLINE int64_t arrange_blocks(fpmix_adam_item& item) {
+  if (item.v_type == FPMIX_F32 && item.grad_type != FPMIX_E4M3) item.columns *= item.rows, item.rows = 1;
+  return item.rows * divide_up(item.columns, kAdamBlock);
+}
 
 // A bijection in which each input bit affects every output bit: the finaliser of MurmurHash3.
 template <class B>

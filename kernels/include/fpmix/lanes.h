@@ -20,8 +20,10 @@ namespace fpmix {
 // The integer types with as many lanes as F.
 template <class F>
 struct Lanes {
+#ifndef __CUDACC__
   typedef uint32_t Bits __attribute__((vector_size(sizeof(F))));
   typedef int32_t Ints __attribute__((vector_size(sizeof(F))));
+#endif
 };
 template <>
 struct Lanes<float> {

@@ -1,0 +1,34 @@
+// The FP8 product of cuBLASLt, which is opened at run time. Its headers are not needed to build.
+#pragma once
+
+#include "fpmix/abi.h"
+
+namespace fpmix::blas {
+
+// cuBLASLt's own numbers. `make gpu-static` checks them against its headers.
+enum Attribute { kTransposeA = 3, kTransposeB = 4, kScaleA = 17, kScaleB = 18, kModeA = 31, kModeB = 32 };
+enum Preference { kMostWorkspace = 1, kAlignmentA = 5, kAlignmentD = 8 };
+enum Type { kF32 = 0, kF16 = 2, kBF16 = 14, kE4M3 = 28, kE5M2 = 29, kComputeF32 = 68 };
+enum Mode { kScalar = 0, kEvery32 = 2, kEveryRow = 3, kEvery128 = 4, kEverySquare = 5 };
+
+struct Heuristic {
+  uint64_t algorithm[8];
+  uint64_t workspace_bytes;
+  int32_t status;
+  float waves;
+  int32_t reserved[4];
+};
+
+constexpr int64_t kWorkspace = 32 << 20;
+
+// A row-major matrix of `rows` by K, aligned and padded to 16 bytes, with scales laid out for its mode.
+struct Operand {
+  const void *data, *scale;
+  int64_t format, rows;
+  Mode mode;
+};
+
+// Queues out = a * transpose(b) on the current device. The context's workspace starts with kWorkspace free bytes.
+fpmix_error multiply(const Operand& a, const Operand& b, int64_t k, void* out, int64_t type, const fpmix_context& context);
+
+}  // namespace fpmix::blas

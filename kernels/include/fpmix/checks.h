@@ -1,0 +1,83 @@
+// What a call must meet before any device's kernel may run it.
+#pragma once
+
+#include "fpmix/shapes.h"
+
+namespace fpmix {
+
+inline fpmix_error validate(const fpmix_unscale_item& item) {
+  const bool wide = item.grad_type == FPMIX_F64;
+  if (!wide && !is_float(item.grad_type)) return "unknown gradient type";
+  if (item.add_type != FPMIX_NONE && (wide ? item.add_type != FPMIX_F64 : !is_float(item.add_type))) {
+    return "add_to's type does not suit the gradient's";
+  }
+  const bool narrow_out = item.out_type == FPMIX_F32 || item.out_type == FPMIX_BF16;
+  if (item.out_type != FPMIX_NONE && (wide ? item.out_type != FPMIX_F64 : !narrow_out)) {
+    return "the output's type does not suit the gradient's";
+  }
+  if (item.size < 0) return "negative size";
+  const bool missing = !item.grad || (item.add_type && !item.add_to) || (item.out_type && !item.out);
+  return item.size > 0 && missing ? "null buffer" : nullptr;
+}
+
+inline fpmix_error validate(const fpmix_qtensor& q) {
+  if (!is_fp8(q.format)) return "unknown FP8 format";
+  if (q.batch < 0 || q.rows < 0 || q.columns < 0) return "negative size";
+  const int64_t width = q.tile_columns;
+  const bool known = q.tile_rows == 1 ? width == 0 || width == 32 || width == 128
+                                      : q.tile_rows == width && (width == 0 || width == 128);
+  if (!known) return "unknown tile";
+  return (!q.data && value_count(q)) || (!q.scale && scale_count(q)) ? "null buffer" : nullptr;
+}
+
+inline fpmix_error validate(const fpmix_adam_item& item) {
+  const bool coded = item.v_type == FPMIX_U8 || item.v_type == FPMIX_I16, fp8 = item.grad_type == FPMIX_E4M3;
+  if (!is_float(item.weight_type) || !(is_float(item.grad_type) || fp8) || !(coded || item.v_type == FPMIX_F32)) {
+    return "unknown type";
+  }
+  if (item.rows < 0 || item.columns < 0) return "negative size";
+  const bool missing = !item.weight || !item.grad || !item.m || !item.v || (fp8 && !item.grad_scale) ||
+                       (coded && (!item.m_scale || !item.v_scale));
+  return !item.settings || !item.steps_taken || (missing && item.rows && item.columns) ? "null buffer" : nullptr;
+}
+
+template <class Item>
+fpmix_error check_items(const Item* items, int64_t count, bool has_other_arguments) {
+  if (count < 0 || (count && !items) || !has_other_arguments) return "null argument or negative count";
+  for (int64_t i = 0; i < count; ++i) {
+    if (fpmix_error error = validate(items[i])) return error;
+  }
+  return nullptr;
+}
+
+inline fpmix_error check_quantize(const void* x, int64_t type, const float* given, const fpmix_qtensor* q,
+                                  const fpmix_qtensor* transposed) {
+  if (!q && !transposed) return "no output";
+  if (given && transposed) return "given scales do not suit a transpose";
+  if (!is_float(type)) return "unknown input type";
+  if (fpmix_error error = check_items(q, q ? 1 : 0, true)) return error;
+  if (fpmix_error error = check_items(transposed, transposed ? 1 : 0, true)) return error;
+  if (q && transposed && (q->format != transposed->format || q->batch != transposed->batch ||
+                          q->rows != transposed->columns || q->columns != transposed->rows)) {
+    return "the transpose's shape or format does not match";
+  }
+  return !x && value_count(q ? *q : *transposed) ? "null buffer" : nullptr;
+}
+
+inline fpmix_error check_dequantize(const fpmix_qtensor* q, const void* out, int64_t type) {
+  if (fpmix_error error = check_items(q, 1, true)) return error;
+  return !is_float(type) ? "unknown output type" : !out && value_count(*q) ? "null buffer" : nullptr;
+}
+
+inline fpmix_error check_matmul(const fpmix_qtensor* a, const fpmix_qtensor* b, const void* out, int64_t type) {
+  if (fpmix_error error = check_items(a, 1, true)) return error;
+  if (fpmix_error error = check_items(b, 1, true)) return error;
+  if (a->batch != 1 || b->batch != 1 || a->columns != b->columns) return "the shapes do not match";
+  return !is_float(type) ? "unknown output type" : !out && a->rows && b->rows ? "null buffer" : nullptr;
+}
+
+inline bool has_workspace(const fpmix_context* context, int64_t bytes) {
+  return context && context->workspace && context->workspace_bytes >= bytes && uintptr_t(context->workspace) % 16 == 0;
+}
+
+}  // namespace fpmix

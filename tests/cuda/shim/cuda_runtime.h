@@ -1,0 +1,87 @@
+// As much of CUDA as fpmix's kernels use, on a CPU. Blocks run in turn, and their threads are fibers.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include <functional>
+
+#define __host__
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct dim3 {
+  dim3(unsigned x = 1) : x(x) {}
+  unsigned x;
+};
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+namespace shim {
+dim3 thread_index();
+dim3 block_index();
+void run(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+// Waits for the `width` threads that this one is among. If `orders`, it also orders their memory accesses.
+void meet(unsigned width, bool orders);
+uint64_t exchange(uint64_t value, unsigned lane_mask);
+}  // namespace shim
+
+#define threadIdx shim::thread_index()
+#define blockIdx shim::block_index()
+
+inline void __syncthreads() { shim::meet(0, true); }
+inline void __syncwarp() { shim::meet(32, true); }
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int lane_mask) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = shim::exchange(bits, lane_mask);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline void atomicMax(uint32_t* at, uint32_t value) {
+  uint32_t seen = __atomic_load_n(at, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(at, &seen, seen > value ? seen : value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+}
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
+enum cudaMemcpyKind { cudaMemcpyDeviceToDevice };
+typedef struct Stream* cudaStream_t;
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidValue; }
+
+inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  return memset(data, value, bytes), cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpy2DAsync(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes,
+                                     size_t rows, cudaMemcpyKind, cudaStream_t) {
+  if (bytes > to_stride || bytes > from_stride) return cudaErrorInvalidValue;
+  for (size_t r = 0; r < rows; ++r) memcpy(static_cast<char*>(to) + r * to_stride, static_cast<const char*>(from) + r * from_stride, bytes);
+  return cudaSuccess;
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ...) <= 4096, "too many bytes of arguments");
+  if (config->gridDim.x == 0) return cudaErrorInvalidValue;
+  shim::run(config->gridDim.x, config->blockDim.x, [&] { kernel(arguments...); });
+  return cudaSuccess;
+}

@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-KERNELS := $(shell find kernels -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt)
+KERNELS := $(shell find kernels -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name CMakeLists.txt)
 
-.PHONY: demo test lint bench test-newest-jax
+.PHONY: demo test lint bench test-newest-jax gpu-check gpu-static
 
 demo: $(VENV)/.built  ## Train a small transformer in both frameworks. ARGS="--text FILE" uses your text.
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -25,6 +25,14 @@ test-newest-jax:  ## PYTHON must be 3.12 or later.
 	.venv-newest/bin/pip install --quiet --disable-pip-version-check '.[test]'
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
 	.venv-newest/bin/pytest -o pythonpath=tests --numprocesses auto --maxprocesses 4 --dist loadfile tests/on_jax
+
+gpu-check:  ## Offline. PYTHON must have torch and jax with CUDA; ARGS="--device cpu" tries the script without.
+	$(PYTHON) tests/gpu/check.py $(ARGS)
+
+gpu-static:  ## Needs nvcc and a PYTHON of 3.12 or later, but no GPU. It downloads about 1 GB.
+	$(PYTHON) -m venv .venv-static
+	.venv-static/bin/pip install --quiet --disable-pip-version-check --requirement tests/gpu/static-requirements.txt '.[test]'
+	.venv-static/bin/pytest -o pythonpath=tests tests/gpu/static_checks.py $(ARGS)
 
 $(VENV)/.tools: constraints.txt
 	$(PYTHON) -m venv $(VENV)

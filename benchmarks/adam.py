@@ -2,7 +2,6 @@
 
 import logging
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +12,8 @@ import fpmix
 import fpmix_torch
 from benchmarks import workloads
 from benchmarks.race import heading, race, report
-from benchmarks.scaling import SCALE, fpmix_step, jax_inputs, jmp_step
+from benchmarks.scaling import fpmix_step, jax_inputs, jmp_step
+from benchmarks.torch_steps import safe_step, weights
 
 SHAPES = workloads.transformer()
 
@@ -29,36 +29,15 @@ def in_jax() -> None:
     report("JAX O3", times, "jmp + optax", ours="O3")
 
 
-def weights(dtype: torch.dtype = torch.float32) -> list[torch.nn.Parameter]:
-    params = [torch.nn.Parameter(torch.tensor(x, dtype=dtype)) for x in workloads.arrays(SHAPES, 0)]
-    for weight, grad in zip(params, workloads.arrays(SHAPES, 1), strict=True):
-        weight.grad = torch.tensor(grad, dtype=dtype)
-    return params
-
-
-def safe_step(optimizer: Any, scaler: Any, clips: bool) -> tuple[Callable[[], None], Callable[[], None]]:
-    """The step, and what gives it fresh scaled gradients: the peers overwrite theirs."""
-    params = optimizer.param_groups[0]["params"]
-    fresh = [weight.grad * SCALE for weight in params]
-    scaler.scale(torch.ones(()))
-
-    def step() -> None:
-        if clips:
-            scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(params, 1.0)
-        scaler.step(optimizer)
-        scaler.update()
-
-    return step, lambda: torch._foreach_copy_([weight.grad for weight in params], fresh)
-
-
 def in_torch() -> None:
     steps = {
-        "O0": safe_step(fpmix_torch.AdamW(weights(), max_norm=1.0), fpmix_torch.GradScaler(), clips=False),
+        "O0": safe_step(fpmix_torch.AdamW(weights(SHAPES), max_norm=1.0), fpmix_torch.GradScaler(), clips=False),
         "scaler + clip + fused AdamW": safe_step(
-            torch.optim.AdamW(weights(), fused=True), torch.amp.GradScaler("cpu"), True
+            torch.optim.AdamW(weights(SHAPES), fused=True), torch.amp.GradScaler("cpu"), True
         ),
-        "scaler + clip + default AdamW": safe_step(torch.optim.AdamW(weights()), torch.amp.GradScaler("cpu"), True),
+        "scaler + clip + default AdamW": safe_step(
+            torch.optim.AdamW(weights(SHAPES)), torch.amp.GradScaler("cpu"), True
+        ),
     }
     times = race({name: step for name, (step, _) in steps.items()}, prepare=lambda name: steps[name][1]())
     report("torch O0", times, "scaler + clip + fused AdamW", 1.6, ours="O0")
@@ -70,10 +49,12 @@ def low_bit() -> None:
     import bitsandbytes
     import torchao.optim
 
-    ours = {level: fpmix_torch.AdamW(weights(torch.bfloat16), opt_level=level).step for level in ("O1", "O2", "O3")}
+    ours = {
+        level: fpmix_torch.AdamW(weights(SHAPES, torch.bfloat16), opt_level=level).step for level in ("O1", "O2", "O3")
+    }
     peers = {
-        "bitsandbytes AdamW8bit": bitsandbytes.optim.AdamW8bit(weights(torch.bfloat16)).step,
-        "torchao AdamW8bit": torchao.optim.AdamW8bit(weights(torch.bfloat16), bf16_stochastic_round=True).step,
+        "bitsandbytes AdamW8bit": bitsandbytes.optim.AdamW8bit(weights(SHAPES, torch.bfloat16)).step,
+        "torchao AdamW8bit": torchao.optim.AdamW8bit(weights(SHAPES, torch.bfloat16), bf16_stochastic_round=True).step,
     }
     times = race(ours | peers, 7)
     fastest = min(peers, key=lambda name: statistics.median(times[name]))

@@ -5,20 +5,17 @@ import importlib.util
 import platform
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from fpmix_kernels import backend, library
-from fpmix_kernels.scale_rule import ScaleRule, initial_state
+from fpmix.config.recipe import RECIPES, Recipe, choice_for, plan_of
+from fpmix_kernels import library, linear, selftest
+from fpmix_kernels.backend import Choice, Work
 
 
 class _Framework(NamedTuple):
-    ops: Any
-    array: Callable[[np.ndarray], Any]
-    to_numpy: Callable[[Any], np.ndarray]
+    probe: selftest.Probe
     device: str
-    choice: backend.Choice
+    choose: Callable[[Work], Choice]
 
 
 def doctor() -> bool:
@@ -34,6 +31,7 @@ def doctor() -> bool:
             # The report says it instead.
             warnings.filterwarnings("ignore", "fpmix is using its slower portable")
             _line("instruction set", _instruction_set())
+            _line("CUDA kernels", _cuda_kernels())
             return all([_check(name, framework) for name, framework in _frameworks()])
     except (ValueError, RuntimeError) as error:
         _line("FAILED", str(error))
@@ -51,45 +49,45 @@ def _instruction_set() -> str:
         return f"none: {error}"
 
 
+def _cuda_kernels() -> str:
+    try:
+        library.load("cuda")
+    except library.LibraryUnavailable as error:
+        return f"none: {error}"
+    return "built"
+
+
 def _frameworks() -> Iterator[tuple[str, _Framework]]:
     import jax
 
-    from fpmix import ops
-    from fpmix._ops import native
+    from fpmix._ops import native, probe
 
-    yield "JAX", _Framework(ops, jax.numpy.asarray, np.asarray, jax.default_backend(), native.choose(None))
+    yield (
+        "JAX",
+        _Framework(probe.probe(jax.local_devices()[0]), native.platform(), lambda work: native.choose(None, work)),
+    )
     if importlib.util.find_spec("torch"):
         # By name: fpmix itself does not depend on the torch front end.
-        torch, front_end = importlib.import_module("torch"), importlib.import_module("fpmix_torch")
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        yield (
-            "torch",
-            _Framework(
-                front_end.ops,
-                lambda x: torch.from_numpy(x).to(device),
-                lambda x: x.cpu().numpy(),
-                device,
-                backend.choose(None, device),
-            ),
+        torch, binding, probes = map(
+            importlib.import_module, ("torch", "fpmix_torch._ops.native", "fpmix_torch._ops.probe")
         )
+        device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        yield "torch", _Framework(probes.probe(device), device.type, lambda work: binding.choose(None, device, work))
 
 
 def _check(name: str, framework: _Framework) -> bool:
-    _line(f"{name} back end", f"{framework.choice.name} on {framework.device}: {framework.choice.reason}")
-    failures = [label for label, passed in _self_test(framework) if not passed]
-    _line(f"{name} self-test", f"FAILED: {', '.join(failures)}" if failures else "passed")
+    choice = framework.choose(Work("unscale"))
+    _line(f"{name} back end", f"{choice.name} on {framework.device}: {choice.reason}")
+    for recipe in RECIPES:
+        if (other := choice_for(Recipe(recipe), framework.choose)).name != choice.name:
+            _line(f"  fp8:{recipe}", f"{other.name}: {other.reason}")
+
+    works = [
+        *map(Work, ("unscale", "update_scale", "quantize", "adam")),
+        linear.products(plan_of(Recipe("tensorwise")), "float32")[1],
+    ]
+    chosen = {work: framework.choose(work) for work in works}
+    faults = [selftest.run(framework.probe, choice.name, work) for work, choice in chosen.items()]
+    failures = [fault.reason for fault in faults if fault] + [c.reason for c in chosen.values() if c.failed_trial]
+    _line(f"{name} self-test", f"FAILED: {'; '.join(dict.fromkeys(failures))}" if failures else "passed")
     return not failures
-
-
-def _self_test(framework: _Framework) -> Iterator[tuple[str, bool]]:
-    """Compares the chosen back end with NumPy."""
-    ops, array, to_numpy = framework.ops, framework.array, framework.to_numpy
-    grad = np.random.default_rng(0).standard_normal(200_003).astype(np.float16)
-    expected = grad.astype(np.float32) / 1024
-    (unscaled,), found_inf, norm = ops.unscale([array(grad)], 1024.0)
-    yield "unscale", np.array_equal(to_numpy(unscaled), expected) and not found_inf
-    yield "norm", bool(np.isclose(float(norm), np.linalg.norm(expected.astype(np.float64)), rtol=1e-4))
-    grad[-1] = np.inf
-    yield "overflow check", bool(ops.unscale([array(grad)], 1024.0)[1])
-    state = ops.update_scale(initial_state(ScaleRule(init_scale=8)), True, ScaleRule())
-    yield "scale update", float(state.loss_scale) == 4

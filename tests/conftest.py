@@ -1,29 +1,75 @@
+"""The fixtures that run one test on every kernel."""
+
+import contextlib
 import os
+import sys
 
-import pytest
-
-from fpmix_kernels import library
+# Set by `make gpu-check`, to test what that device would run and nothing else.
+CHECKED = os.environ.get("FPMIX_TEST_DEVICE")
 
 # Sharding tests need two devices. Without a mesh that makes "portable" JAX's default back end, so
-# a test of the kernels names its own, or takes the `backend` fixture.
+# a test of the kernels names its own, or takes one of these fixtures.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if CHECKED == "cuda" else "cpu")
+
+import jax
+import pytest
+
+import builds
+from fpmix_kernels import library
+
+BACKENDS = ["native"] if CHECKED == "cpu" else ["native", "portable"]
+# The shipped CUDA sources, run on this CPU by the SIMT shim.
+EMULATED = [] if CHECKED else [pytest.param("emulated", marks=builds.needs_the_shim)]
+KERNELS = BACKENDS if CHECKED else [*library.supported_isas(), "portable", *EMULATED]
 
 
-@pytest.fixture(params=["native", "portable"])
-def backend(request, monkeypatch):
-    """Each back end's name, also made the default."""
-    monkeypatch.setenv("FPMIX_BACKEND", request.param)
-    return request.param
+@pytest.fixture(scope="session")
+def emulated_library():
+    options = {"FPMIX_XLA": "ON", "Python_EXECUTABLE": sys.executable}
+    folder = builds.build("emulated", "fpmix_emulated", "blas_double", flags="-O2", **options)
+    return library.open_file(folder / "libfpmix_emulated.so", str(folder / "libblas_double.so"))
 
 
-@pytest.fixture(params=[*library.supported_isas(), "portable"])
-def kernel(request):
-    """A back end's name: the native one on each instruction set, then the portable one."""
-    if request.param == "portable":
-        yield "portable"
-        return
-    before = library.isa()
-    library.load().fpmix_select_isa(request.param.encode())
-    yield "native"
-    library.load().fpmix_select_isa(before.encode())
+@contextlib.contextmanager
+def selected(request, name):
+    """Makes a kernel the default, and gives its back end's name."""
+    backend = name if name in ("portable", "pallas") else "native"
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as undo:
+        patch.setenv("FPMIX_BACKEND", backend)
+        if name == "emulated":
+            emulated = request.getfixturevalue("emulated_library")
+            patch.setattr(library, "load", lambda device="cpu": emulated)
+            # A cached trace would keep its library.
+            jax.clear_caches(), undo.callback(jax.clear_caches)
+        elif name != backend:
+            undo.callback(library.host().fpmix_select_isa, library.isa().encode())
+            library.host().fpmix_select_isa(name.encode())
+        yield backend
+
+
+def fixture_over(names):
+    def fixture(request):
+        with selected(request, request.param) as backend:
+            yield backend
+
+    return pytest.fixture(fixture, params=names)
+
+
+backend = fixture_over(BACKENDS)
+backend_or_emulated = fixture_over([*BACKENDS, *EMULATED])
+native_or_emulated = fixture_over(["native", *EMULATED])
+emulated = fixture_over(EMULATED)
+kernel = fixture_over(KERNELS)
+kernel_or_pallas = fixture_over(KERNELS if CHECKED else [*KERNELS, "pallas"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """No GPU has every kind of FP8 product. tests/gpu checks that each has those that it should."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if CHECKED == "cuda" and "cannot serve: cuBLASLt has no FP8 product" in str(error):
+            pytest.skip("this GPU has no such FP8 product")
+        raise

@@ -12,11 +12,14 @@ import numpy as np
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 TINY = 2.0**-126
+DEVICE = os.environ.get("FPMIX_TEST_DEVICE", "cpu")
+# Tensor cores keep fewer bits of a sum than float32 has.
+PRODUCT_ERROR = 1e-6 if DEVICE == "cpu" else 1e-3
 
 
 def to_numpy(x):
     if hasattr(x, "detach"):
-        x, name = x.detach(), str(x.dtype).removeprefix("torch.")
+        x, name = x.detach().cpu(), str(x.dtype).removeprefix("torch.")
         if name.startswith(("bfloat", "float8")):
             torch = sys.modules["torch"]
             return x.view(torch.int16 if x.itemsize == 2 else torch.uint8).numpy().view(getattr(ml_dtypes, name))
@@ -29,8 +32,8 @@ def to_torch(x):
 
     x = np.array(x)
     if x.dtype.name.startswith(("bfloat", "float8")):
-        return torch.from_numpy(x.view(np.int16 if x.itemsize == 2 else np.uint8)).view(getattr(torch, x.dtype.name))
-    return torch.from_numpy(x)
+        return to_torch(x.view(np.int16 if x.itemsize == 2 else np.uint8)).view(getattr(torch, x.dtype.name))
+    return torch.from_numpy(x).to(DEVICE)
 
 
 def assert_same_bits(actual, expected):

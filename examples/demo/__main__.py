@@ -11,7 +11,8 @@ from tqdm import tqdm
 from examples.demo import in_flax, in_torch, plot
 from examples.demo.task import STEPS, Step, Task
 from fpmix._ops.native import choose as choose_for_jax
-from fpmix_kernels.backend import choose
+from fpmix_kernels.backend import Work
+from fpmix_torch._ops.native import choose as choose_for_torch
 
 POLICIES = ("fp32", "fp16", "fp8")
 
@@ -50,7 +51,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.error(f"--text: {error}")
 
-    torch_backend = choose(None, "cuda" if torch.cuda.is_available() else "cpu")
+    torch_backend = choose_for_torch(None, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), Work())
     histories = {
         "Flax": train_each("Flax", in_flax.Run, task, choose_for_jax(None).name),
         "torch": train_each("torch", in_torch.Run, task, torch_backend.name),

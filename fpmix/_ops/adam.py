@@ -10,15 +10,16 @@ import numpy as np
 
 from fpmix._ops import native
 from fpmix._ops.scaling import group_by_axes
+from fpmix_kernels.backend import Work
 from fpmix_kernels.moments import Item, Moments, Verdict, as_rows
 from fpmix_kernels.portable import adam as portable
 
 Stepped = tuple[jax.Array, Moments]
 
 
-def step(items: Sequence[Item], verdict: Verdict, seed: jax.Array) -> list[Stepped]:
+def step(items: Sequence[Item], verdict: Verdict, seed: jax.Array, backend: str | None = None) -> list[Stepped]:
     """Each item's new weight and moments. The items share their settings and their count of steps."""
-    if native.choose(None).name == "portable":
+    if native.choose(backend, Work("adam")).name == "portable":
         return [portable.step(jnp, item, verdict, seed) for item in items]
     results: dict[int, Stepped] = {}
     for members in group_by_axes([item.weight for item in items], native.varying_axes).values():
@@ -40,5 +41,5 @@ def _native(layout: Any, scalars: Any, grads: Any, state: Any) -> Any:
     arrays, structure = jax.tree.flatten(state)
     first = len(scalars) + len(grads)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-    call = native.call("adam", results, input_output_aliases={first + i: i for i in range(len(arrays))})
+    call = native.call("adam", results, aliases={first + i: i for i in range(len(arrays))})
     return jax.tree.unflatten(structure, call(*scalars, *grads, *arrays, layout=np.array(layout, np.int64).ravel()))

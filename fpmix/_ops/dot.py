@@ -62,7 +62,7 @@ def contract(
     sharding: Any = None,
 ) -> jax.Array:
     """`dot_general` in FP8, where operand number `weight` is the weight. `sharding` is the result's."""
-    kernels, plan = Kernels.chosen(backend), plan_of(recipe)
+    kernels, plan = Kernels(backend, only_products=True), plan_of(recipe)
 
     def multiply(x: Any, w: Any, flipped: bool) -> jax.Array:
         product = functools.partial(_jitted_product, _Static(kernels, plan, flipped, dtype, (x.dtype, w.dtype)))

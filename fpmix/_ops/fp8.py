@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fpmix._ops import native
-from fpmix_kernels import formats
+from fpmix_kernels import formats, library
+from fpmix_kernels.backend import Work, product_of
 from fpmix_kernels.formats import FORMATS, Block, QTensor
 from fpmix_kernels.portable import fp8 as portable
 
@@ -44,21 +45,21 @@ def quantize(
         scale = jnp.asarray(scale, jnp.float32)
     x = jnp.asarray(x)
     block = formats.check_quantize(x, format, block, scale, with_transpose)
-    pair = Kernels.chosen(backend).quantize(x, format, block, True, with_transpose, scale)
+    pair = Kernels(backend).quantize(x, format, block, True, with_transpose, scale)
     return pair if with_transpose else pair[0]
 
 
 def dequantize(q: QTensor, dtype: Any = jnp.float32, *, backend: str | None = None) -> jax.Array:
     """`q.data * q.scale`, computed in float32 and rounded to `dtype`."""
     formats.check_qtensor("q", q)
-    return Kernels.chosen(backend).dequantize(q, _as_dtype(dtype))
+    return Kernels(backend).dequantize(q, _as_dtype(dtype))
 
 
 def matmul_nt(a: QTensor, b: QTensor, *, dtype: Any = jnp.float32, backend: str | None = None) -> jax.Array:
     """`a[M, K] · b[N, K]ᵀ`, scaled and summed in float32, and rounded to `dtype`."""
     formats.check_matmul(a, b)
     with jax.named_scope(SCOPE):
-        return Kernels.chosen(backend).matmul_nt(a, b, _as_dtype(dtype))
+        return Kernels(backend).matmul_nt(a, b, _as_dtype(dtype))
 
 
 def _as_dtype(dtype: Any) -> Any:
@@ -86,53 +87,27 @@ def _without_derivative(function: Any, *arrays: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The operations on one back end, for arguments that have been checked."""
+    """The operations, for arguments that have been checked. Each chooses its own back end."""
 
-    backend: str
+    requested: str | None
+    only_products: bool = False
+    """Lets the casts take the default, if "pallas" is requested."""
 
-    @classmethod
-    def chosen(cls, requested: str | None) -> "Kernels":
-        return cls(native.choose(requested).name)
+    def _for_casts(self) -> str:
+        requested = None if self.only_products and self.requested == "pallas" else self.requested
+        return native.choose(requested, Work("quantize")).name
 
-    # Each is jitted: outside jit, a bare FFI call is compiled again every time.
-
-    @functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5), inline=True)
     def quantize(
         self, x: Any, format: str, block: Block, straight: bool, transposed: bool, scale: Any = None
     ) -> tuple[Any, Any]:
-        sides = [flip for flip, wanted in ((False, straight), (True, transposed)) if wanted]
-
-        def run(x: Any, scale: Any) -> list[QTensor]:
-            if self.backend == "portable" or not sides:
-                return [portable.quantize(jnp, x.mT if flip else x, format, block, scale) for flip in sides]
-            results = [
-                jax.ShapeDtypeStruct(shape, dtype)
-                for data in (formats.transposed_shape(x.shape) if flip else x.shape for flip in sides)
-                for shape, dtype in ((data, FORMATS[format].dtype_name), (formats.grid_shape(data, block), "float32"))
-            ]
-            inputs = (x,) if scale is None else (x, scale)
-            flat = native.call("quantize", results)(
-                *inputs, tile=_tile(block), straight=straight, transposed=transposed
-            )
-            return [QTensor(data, scale, block) for data, scale in zip(flat[::2], flat[1::2], strict=True)]
-
-        made = _without_derivative(run, x, scale)
+        made = _quantize(self._for_casts(), format, block, straight, transposed, x, scale)
         return made[0] if straight else None, made[-1] if transposed else None
 
-    @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
     def dequantize(self, q: QTensor, dtype: Any) -> jax.Array:
-        if self.backend == "portable":
-            return portable.dequantize(jnp, q, dtype)
-        return native.call("dequantize", jax.ShapeDtypeStruct(q.data.shape, dtype))(
-            q.data, q.scale, tile=_tile(q.block)
-        )
+        return _dequantize(self._for_casts(), dtype, q)
 
-    @functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
     def matmul_nt(self, a: QTensor, b: QTensor, dtype: Any) -> jax.Array:
-        if self.backend == "portable":
-            return portable.matmul_nt(jnp, a, b, dtype)
-        call = native.call("matmul_nt", jax.ShapeDtypeStruct((a.data.shape[0], b.data.shape[0]), dtype))
-        return call(a.data, a.scale, b.data, b.scale, a_tile=_tile(a.block), b_tile=_tile(b.block))
+        return _matmul_nt(native.choose(self.requested, product_of(a, b, dtype)).name, dtype, a, b)
 
     def to_bf16(self, x: jax.Array) -> jax.Array:
         # Under jit, XLA would drop a bare cast that the product widens again.
@@ -140,3 +115,49 @@ class Kernels:
 
     def bf16_matmul_nt(self, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
         return jnp.matmul(a, b.T, preferred_element_type=jnp.float32).astype(dtype)
+
+
+# Each is jitted: outside jit, a bare FFI call is compiled again every time.
+
+
+@functools.partial(jax.jit, static_argnums=range(5), inline=True)
+def _quantize(backend: str, format: str, block: Block, straight: bool, transposed: bool, x: Any, scale: Any) -> Any:
+    sides = [flip for flip, wanted in ((False, straight), (True, transposed)) if wanted]
+
+    def run(x: Any, scale: Any) -> list[QTensor]:
+        if backend == "portable" or not sides:
+            return [portable.quantize(jnp, x.mT if flip else x, format, block, scale) for flip in sides]
+        like = jax.ShapeDtypeStruct
+        results = [
+            QTensor(like(shape, FORMATS[format].dtype_name), like(formats.grid_shape(shape, block), "float32"), block)
+            for shape in (formats.transposed_shape(x.shape) if flip else x.shape for flip in sides)
+        ]
+        inputs = (x,) if scale is None else (x, scale)
+        return native.call("quantize", results)(*inputs, tile=_tile(block), straight=straight, transposed=transposed)
+
+    return _without_derivative(run, x, scale)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _dequantize(backend: str, dtype: Any, q: QTensor) -> jax.Array:
+    if backend == "portable":
+        return portable.dequantize(jnp, q, dtype)
+    return native.call("dequantize", jax.ShapeDtypeStruct(q.data.shape, dtype))(q.data, q.scale, tile=_tile(q.block))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _matmul_nt(backend: str, dtype: Any, a: QTensor, b: QTensor) -> jax.Array:
+    arrays, platform = native.varying_alike(a.data, a.scale, b.data, b.scale), native.platform()
+    if backend == "portable":
+        return portable.matmul_nt(jnp, a, b, dtype)
+    if backend == "pallas":
+        from fpmix_kernels.pallas.matmul import matmul_nt
+
+        return matmul_nt(
+            *arrays, blocks=(a.block, b.block), dtype=dtype, hopper=platform == "cuda", interpret=native.pallas_interpreter()
+        )
+    workspace = library.matmul_workspace(
+        platform, formats.described(a), formats.described(b), formats.FLOATS[formats.dtype_name(dtype)]
+    )
+    call = native.call("matmul_nt", jax.ShapeDtypeStruct((len(a.data), len(b.data)), dtype), workspace=workspace)
+    return call(*arrays, a_tile=_tile(a.block), b_tile=_tile(b.block))

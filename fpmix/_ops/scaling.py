@@ -11,7 +11,8 @@ import numpy as np
 
 from fpmix._ops import native
 from fpmix._ops.leaves import Leaves, result_dtype
-from fpmix_kernels import scale_rule
+from fpmix_kernels import abi, scale_rule
+from fpmix_kernels.backend import Work
 from fpmix_kernels.portable import scaling as portable
 from fpmix_kernels.scale_rule import COUNTERS, STATE_DTYPES, ScalerState, ScaleRule
 
@@ -34,7 +35,7 @@ def unscale(
     scale_rule.check_add_scale(add_to, add_scale)
     leaves = Leaves(grads)
     addends = None if add_to is None else leaves.addends(add_to)
-    run = _kernel(backend, write=True)
+    run = _kernel(backend, leaves.arrays, write=True)
 
     results = list(leaves.arrays)
     flags, norms = [], []
@@ -51,7 +52,7 @@ def unscale(
 
 def measure(arrays: Arrays, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The overflow flag and norm that `unscale` would give, for one read and no write."""
-    return _kernel(None, write=False)(arrays, None, scale, jnp.float32(1))[1:]
+    return _kernel(None, arrays, write=False)(arrays, None, scale, jnp.float32(1))[1:]
 
 
 def group_by_axes(arrays: Arrays, axes_of: Callable[[jax.Array], frozenset[Any]]) -> dict[Any, list[int]]:
@@ -68,12 +69,12 @@ def update_scale(state: ScalerState, found_inf: Any, rule: ScaleRule, *, backend
     scale_rule.check_state(state)
     state = ScalerState(*map(_as_scalar, state._fields, state, STATE_DTYPES))
     found_inf = _as_scalar("found_inf", found_inf, "bool")
-    if native.choose(backend).name == "portable":
+    if native.choose(backend, Work("update_scale")).name == "portable":
         return portable.update_scale(jnp, state, found_inf, **arguments)
     inputs = jax.lax.stop_gradient(state.loss_scale), jnp.stack([getattr(state, name) for name in COUNTERS])
     attributes = {k: np.float64(v) if isinstance(v, float) else np.int64(v) for k, v in arguments.items()}
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
-    scale, counters = native.call("update_scale", results)(*inputs, found_inf, **attributes)
+    scale, counters = native.call("update_scale", results, aliases={0: 0, 1: 1})(*inputs, found_inf, **attributes)
     return state._replace(loss_scale=scale, found_inf=found_inf, **dict(zip(COUNTERS, counters, strict=True)))
 
 
@@ -87,8 +88,11 @@ def _as_scale(name: str, value: Any) -> jax.Array:
     return _as_scalar(name, value if isinstance(value, jax.Array) else scale_rule.as_divisor(name, value), "float32")
 
 
-def _kernel(backend: str | None, write: bool) -> Callable[..., Unscaled]:
-    return functools.partial(_native if native.choose(backend).name == "native" else _portable, write)
+def _kernel(backend: str | None, arrays: Arrays, write: bool) -> Callable[..., Unscaled]:
+    name = native.choose(backend, Work("unscale" if write else "measure")).name
+    if name == "pallas" and any(x.dtype == jnp.float64 for x in arrays):
+        native.choose(backend, obstacle="it takes no float64")
+    return functools.partial(_portable, write) if name == "portable" else functools.partial(_fused, name, write)
 
 
 def _portable(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add_scale: Any) -> Unscaled:
@@ -96,7 +100,15 @@ def _portable(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add
     return results if write else [], *portable.measure(jnp, results, scale)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _fused(backend: str, write: bool, *arguments: Any) -> Unscaled:
+    if backend == "native":
+        return _native(write, *arguments)
+    from fpmix_kernels.pallas.unscale import unscale
+
+    return unscale(*arguments, interpret=native.pallas_interpreter())
+
+
 def _native(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add_scale: Any) -> Unscaled:
     results = [jax.ShapeDtypeStruct(g.shape, result_dtype(g)) for g in grads] if write else []
     # A result takes over its addend's buffer or else its gradient's, so donation makes it in place.
@@ -107,11 +119,11 @@ def _native(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add_s
         elif grads[i].dtype == result.dtype:
             aliases[2 + i] = 2 + i
     scalars = [jax.ShapeDtypeStruct((), jnp.bool), jax.ShapeDtypeStruct((), jnp.float32)]
-    call = native.call("unscale", scalars + results, input_output_aliases=aliases)
+    call = native.call("unscale", scalars + results, workspace=abi.NORM_WORKSPACE, aliases=aliases)
     found_inf, norm, *arrays = call(scale, add_scale, *grads, *(add_to or ()), count=np.int64(len(grads)))
     return arrays, found_inf, norm
 
 
-@_native.defjvp
-def _native_jvp(write: bool, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Unscaled, Unscaled]:
-    return _native(write, *primals), jax.jvp(functools.partial(_portable, write), primals, tangents)[1]
+@_fused.defjvp
+def _fused_jvp(backend: str, write: bool, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Unscaled, Unscaled]:
+    return _fused(backend, write, *primals), jax.jvp(functools.partial(_portable, write), primals, tangents)[1]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from fpmix._ops import native
 from fpmix._policy.call import recording
 from fpmix._policy.survey import Finding
 from fpmix._policy.wrap import is_module, wrap
@@ -46,4 +47,4 @@ def explain(model: Any, policy: Policy | Recipe | str, /, *inputs: Any, **kwargs
 
     with recording(findings):
         jax.eval_shape(run)
-    return Explanation.of([finding.row for finding in findings])
+    return Explanation.of([finding.row for finding in findings], lambda work: native.choose(None, work))

@@ -1,8 +1,11 @@
 """What `explain` returns, in both frameworks."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+from fpmix.config.recipe import as_recipe, choice_for
+from fpmix_kernels.backend import Choice, Work
 
 
 class Product(NamedTuple):
@@ -38,11 +41,18 @@ class Explanation:
 
     rows: tuple[Product, ...]
     untouched: tuple[Untouched, ...]
+    notes: tuple[str, ...] = ()
+    """Each FP8 recipe in use that runs on the portable back end, and why."""
 
     @classmethod
-    def of(cls, rows: Sequence[Product | Untouched]) -> "Explanation":
+    def of(cls, rows: Sequence[Product | Untouched], choose: Callable[[Work], Choice]) -> "Explanation":
         products = tuple(row for row in rows if isinstance(row, Product))
-        return cls(products, tuple(row for row in rows if isinstance(row, Untouched)))
+        names = dict.fromkeys(row.precision.partition(",")[0] for row in products if row.precision.startswith("fp8"))
+        choices = {name: choice_for(as_recipe(name), choose) for name in names}
+        notes = [
+            f"{name} runs on the portable back end: {c.reason}" for name, c in choices.items() if c.name == "portable"
+        ]
+        return cls(products, tuple(row for row in rows if isinstance(row, Untouched)), tuple(notes))
 
     def __repr__(self) -> str:
         table = [("operation", "weight", "shape", "precision", "rule")] + [
@@ -53,4 +63,4 @@ class Explanation:
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         if self.untouched:
             lines += ["", "Left untouched:", *(f"  {row.describe()}" for row in self.untouched)]
-        return "\n".join(lines)
+        return "\n".join(lines + ["", *self.notes] * bool(self.notes))

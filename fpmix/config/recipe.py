@@ -1,13 +1,15 @@
 """`Recipe`: how a product is computed in FP8."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+from fpmix_kernels.backend import Choice, Work
 from fpmix_kernels.formats import Block, as_format
-from fpmix_kernels.linear import Plan
+from fpmix_kernels.linear import Plan, products
 
 # The tiles of activations and gradients, the tiles of weights, and the gradients' format.
-_RECIPES: dict[str, tuple[Block, Block, str]] = {
+RECIPES: dict[str, tuple[Block, Block, str]] = {
     "tensorwise": (None, None, "e5m2"),
     "rowwise": ((1, -1), (1, -1), "e4m3"),
     "blockwise": ((1, 128), (128, 128), "e4m3"),
@@ -30,16 +32,16 @@ class Recipe:
     fp8_weight_grad: bool
 
     def __init__(self, name: str, *, grad_format: str | None = None, fp8_weight_grad: bool = True) -> None:
-        if not isinstance(name, str) or name not in _RECIPES:
-            raise ValueError(f"{name!r} is not a recipe. Choose from: {', '.join(map(repr, _RECIPES))}.")
+        if not isinstance(name, str) or name not in RECIPES:
+            raise ValueError(f"{name!r} is not a recipe. Choose from: {', '.join(map(repr, RECIPES))}.")
         if not isinstance(fp8_weight_grad, bool):
             raise TypeError(f"fp8_weight_grad must be True or False, not {fp8_weight_grad!r}.")
-        grad_format = _RECIPES[name][2] if grad_format is None else as_format("grad_format", grad_format)
+        grad_format = RECIPES[name][2] if grad_format is None else as_format("grad_format", grad_format)
         for field, value in (("name", name), ("grad_format", grad_format), ("fp8_weight_grad", fp8_weight_grad)):
             object.__setattr__(self, field, value)
 
     def __str__(self) -> str:
-        varied = [] if self.grad_format == _RECIPES[self.name][2] else [f"{self.grad_format} dy"]
+        varied = [] if self.grad_format == RECIPES[self.name][2] else [f"{self.grad_format} dy"]
         return ", ".join([f"fp8:{self.name}", *varied, *([] if self.fp8_weight_grad else ["bf16 dw"])])
 
 
@@ -57,5 +59,11 @@ def as_recipe(value: Any) -> Recipe:
 
 
 def plan_of(recipe: Recipe) -> Plan:
-    block, weight_block, _ = _RECIPES[recipe.name]
+    block, weight_block, _ = RECIPES[recipe.name]
     return Plan(block, weight_block, recipe.grad_format, recipe.fp8_weight_grad)
+
+
+def choice_for(recipe: Recipe, choose: Callable[[Work], Choice]) -> Choice:
+    """The back end of the recipe's products: the portable one if any of them runs there."""
+    choices = [choose(work) for work in products(plan_of(recipe), "bfloat16")]
+    return next((choice for choice in choices if choice.name == "portable"), choices[0])

@@ -16,6 +16,7 @@ from fpmix_torch._lowbit import fp8_gradient
 from fpmix_torch._lowbit import state as states
 from fpmix_torch._ops import adam as kernel
 from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops.scaling import as_scalar
 from fpmix_torch._scaling import gradients
 
 Group = dict[str, Any]
@@ -28,7 +29,7 @@ def own_settings(opt_level: str, max_norm: float | None, seed: int) -> Group:
 
 
 def check_group(group: Group, first: Group) -> None:
-    for name in ("amsgrad", "capturable", "differentiable"):
+    for name in ("amsgrad", "differentiable"):
         if group.get(name):
             raise ValueError(f"fpmix's Adam does not support {name}=True. Leave it out, or use torch's.")
     for name in ("lr", "eps", "weight_decay"):
@@ -60,7 +61,8 @@ class Adam(torch.optim.Adam):
         seed: Seeds the stochastic rounding of moments and 16-bit weights.
     """
 
-    # What `GradScaler` knows of the gradients, while it calls `step`.
+    # What `GradScaler` knows of the gradients, while it calls `step`. With no scale, it has unscaled
+    # them itself, and only its overflow flag still holds.
     _fpmix_verdict: Verdict | None = None
     _last: Verdict | None = None
     _warned = False
@@ -125,8 +127,9 @@ class Adam(torch.optim.Adam):
         if not pending:
             return
         verdict = self._fpmix_verdict
-        if verdict is None:
+        if verdict is None or verdict.scale is None:
             found_inf, norm = gradients.measure(gradients.of(weight for _, weight, _ in pending))
+            found_inf = found_inf if verdict is None else found_inf | verdict.found_inf.to(found_inf.device)
             verdict = Verdict(torch.ones_like(norm), torch.ones_like(norm), found_inf, norm)
             if found_inf.is_cpu and found_inf and not self._warned:
                 warnings.warn(
@@ -238,9 +241,12 @@ def _settings(group: Group, device: torch.device) -> Tensor:
     values = Settings(
         group["lr"], 1 - group["betas"][0], 1 - group["betas"][1], group["eps"], 0.0, group["weight_decay"]
     )
-    if any(isinstance(x, Tensor) for x in values):
-        return torch.stack([torch.as_tensor(x, dtype=torch.float32, device=device).reshape(()) for x in values])
-    return torch.tensor(values, dtype=torch.float32, device=device)
+    if device.type == "cpu" and not any(isinstance(x, Tensor) for x in values):
+        return torch.tensor(values, dtype=torch.float32, device=device)
+    # Filled on the device: a copy from the host would wait, and could not be captured in a graph.
+    return torch.stack(
+        [as_scalar("a setting", float(x) if getattr(x, "is_cpu", False) else x, torch.float32, device) for x in values]
+    )
 
 
 def _check_saved_group(saved: Group, own: Group) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fpmix_kernels import abi, library
+from fpmix_kernels import abi
+from fpmix_kernels.backend import Work
 from fpmix_kernels.formats import QTensor
 from fpmix_kernels.moments import Item, Verdict, as_rows
 from fpmix_kernels.portable import adam as portable
@@ -16,12 +17,12 @@ from fpmix_torch._ops import native
 _TYPES = {**native.TYPES, torch.float8_e4m3fn: abi.E4M3, torch.uint8: abi.U8, torch.int16: abi.I16}
 
 
-def step_(items: Sequence[Item], verdict: Verdict, seed: int) -> None:
+def step_(items: Sequence[Item], verdict: Verdict, seed: int, backend: str | None = None) -> None:
     """Steps items that lie on one device, and counts the step, unless the verdict is an overflow."""
     device = items[0].weight.device
     verdict = Verdict(*(x.to(device) for x in verdict))
     seed_array = torch.full((), seed, dtype=torch.int32, device=device)
-    if native.is_chosen(None, device.type):
+    if native.chosen(backend, device, Work("adam")) == "native":
         strided = [item for item in items if not _is_contiguous(item)]
         _native([item for item in items if _is_contiguous(item)] if strided else items, verdict, seed_array)
         # One at a time, so that the copies take little room.
@@ -55,4 +56,4 @@ def _native(items: Sequence[Item], verdict: Verdict, seed: Tensor) -> None:
             (*as_rows(weight.shape), _TYPES[weight.dtype], _TYPES[grad.dtype], _TYPES[moments.v.dtype], flags, number)
         )
     scalars = (x.data_ptr() for x in (*verdict[:3], seed))
-    library.load().fpmix_adam(table.buffer_info()[0], len(items), *scalars, native.threads())
+    native.run("adam", seed.device, table.buffer_info()[0], len(items), *scalars)

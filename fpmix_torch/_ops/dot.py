@@ -31,7 +31,7 @@ def contract(
     lhs: Tensor, rhs: Tensor, dimensions: Any, weight: int, recipe: Recipe, dtype: Any, backend: str | None = None
 ) -> Tensor:
     """JAX's `dot_general` in FP8, where operand number `weight` is the weight."""
-    kernels, plan = Kernels.chosen(backend, lhs), plan_of(recipe)
+    kernels, plan = Kernels(backend, only_products=True), plan_of(recipe)
 
     def multiply(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
         if x.ndim == 3:

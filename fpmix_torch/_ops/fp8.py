@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fpmix_kernels import formats
+from fpmix_kernels.backend import Work, product_of
 from fpmix_kernels.formats import FORMATS, Block, QTensor, as_tile
 from fpmix_kernels.portable import fp8 as portable
 from fpmix_torch._ops import namespace as xp
-from fpmix_torch._ops import native, native_fp8, scaling
+from fpmix_torch._ops import native, native_fp8, pallas, scaling
 
 pytree.register_pytree_node(
     QTensor,
@@ -47,7 +48,7 @@ def quantize(
             _check_if_known(scale)
         scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device).detach()
     block = formats.check_quantize(x, format, block, scale, with_transpose)
-    pair = Kernels.chosen(backend, x).quantize(x.detach(), format, block, True, with_transpose, scale)
+    pair = Kernels(backend).quantize(x.detach(), format, block, True, with_transpose, scale)
     return pair if with_transpose else pair[0]
 
 
@@ -56,7 +57,7 @@ def dequantize(q: QTensor, dtype: torch.dtype = torch.float32, *, backend: str |
     formats.check_qtensor("q", q)
     formats.check_float("dtype", dtype)
     check_tensors(data=q.data, scale=q.scale)
-    return Kernels.chosen(backend, q.data).dequantize(q, dtype)
+    return Kernels(backend).dequantize(q, dtype)
 
 
 def matmul_nt(a: QTensor, b: QTensor, *, dtype: torch.dtype = torch.float32, backend: str | None = None) -> Tensor:
@@ -64,14 +65,19 @@ def matmul_nt(a: QTensor, b: QTensor, *, dtype: torch.dtype = torch.float32, bac
     formats.check_matmul(a, b)
     formats.check_float("dtype", dtype)
     check_tensors(a=a.data, a_scale=a.scale, b=b.data, b_scale=b.scale)
-    return Kernels.chosen(backend, a.data).matmul_nt(a, b, dtype)
+    return Kernels(backend).matmul_nt(a, b, dtype)
 
 
 def measure(tensors: list[QTensor], scale: Any) -> list[tuple[Tensor, Tensor]]:
     """Overflow flags and norms that together cover `tensors / scale`."""
-    if all(q.data.is_cpu for q in tensors) and native.is_chosen(None, "cpu"):
-        return [native_fp8.measure(tensors, torch.as_tensor(scale, dtype=torch.float32, device="cpu"))]
-    return [scaling.measure([dequantize(q)], scale) for q in tensors]
+    verdicts = []
+    for device in dict.fromkeys(q.data.device for q in tensors):
+        here = [q for q in tensors if q.data.device == device]
+        if native.chosen(None, device, Work("measure")) == "native":
+            verdicts.append(native_fp8.measure(here, scaling.as_scale("scale", scale, device)))
+        else:
+            verdicts += [scaling.measure([dequantize(q)], scale) for q in here]
+    return verdicts
 
 
 def check_tensors(**tensors: Any) -> None:
@@ -91,18 +97,20 @@ def _check_if_known(scale: Any) -> None:
 
 
 class Kernels(NamedTuple):
-    """The operations on one back end, for arguments that have been checked."""
+    """The operations, for arguments that have been checked. Each chooses its own back end."""
 
-    is_native: bool
+    requested: str | None
+    only_products: bool = False
+    """Lets the casts take the default, if "pallas" is requested."""
 
-    @classmethod
-    def chosen(cls, requested: str | None, like: Tensor) -> "Kernels":
-        return cls(native.is_chosen(requested, like.device.type))
+    def _casts_natively(self, x: Tensor) -> bool:
+        requested = None if self.only_products and self.requested == "pallas" else self.requested
+        return native.chosen(requested, x.device, Work("quantize")) == "native"
 
     def quantize(
         self, x: Tensor, format: str, block: Block, straight: bool, transposed: bool, scale: Tensor | None = None
     ) -> tuple[Any, Any]:
-        if not (self.is_native and (straight or transposed)):
+        if not (self._casts_natively(x) and (straight or transposed)):
             first = portable.quantize(xp, x, format, block, scale) if straight else None
             return first, portable.quantize(xp, x.mT, format, block, None) if transposed else None
         dtype = getattr(torch, FORMATS[format].dtype_name)
@@ -111,13 +119,14 @@ class Kernels(NamedTuple):
         return first, QTensor(flat[-2], flat[-1], block) if transposed else None
 
     def dequantize(self, q: QTensor, dtype: torch.dtype) -> Tensor:
-        if self.is_native:
+        if self._casts_natively(q.data):
             return native_fp8.dequantize(q.data, q.scale, as_tile(q.block), dtype)
         return portable.dequantize(xp, q, dtype)
 
     def matmul_nt(self, a: QTensor, b: QTensor, dtype: torch.dtype) -> Tensor:
-        if self.is_native:
-            return native_fp8.matmul_nt(a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block), dtype)
+        if (name := native.chosen(self.requested, a.data.device, product_of(a, b, dtype))) != "portable":
+            multiply = pallas.matmul_nt if name == "pallas" else native_fp8.matmul_nt
+            return multiply(a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block), dtype)
         with without_autocast(a.data):
             return portable.matmul_nt(xp, a, b, dtype)
 

@@ -8,16 +8,37 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from fpmix_kernels import abi, backend
+from fpmix_kernels import abi, backend, library, selftest
+from fpmix_kernels.backend import Work
 
 TYPES = {torch.float32: abi.F32, torch.float16: abi.F16, torch.bfloat16: abi.BF16, torch.float64: abi.F64}
 
 _operators = torch.library.Library("fpmix", "DEF")
 
 
+def choose(requested: str | None, device: torch.device, work: Work, obstacle: str | None = None) -> backend.Choice:
+    platform = "rocm" if device.type == "cuda" and torch.version.hip else device.type
+    return backend.choose(requested, platform, work, obstacle=obstacle, trial=functools.partial(_trial, device))
+
+
+def chosen(requested: str | None, device: torch.device, work: Work, obstacle: str | None = None) -> str:
+    """The back end's name. Under torch.compile it is chosen once, while tracing."""
+    return _chosen(requested, device, obstacle, work.operation, work.blocks, work.formats, work.dtype)
+
+
 @torch.compiler.assume_constant_result
-def is_chosen(requested: str | None, device: str, obstacle: str | None = None) -> bool:
-    return backend.choose(requested, device, obstacle=obstacle).name == "native"
+def _chosen(requested: str | None, device: torch.device, obstacle: str | None, *work: Any) -> str:
+    return choose(requested, device, Work(*work), obstacle).name
+
+
+def _trial(device: torch.device, name: str, work: Work) -> backend.Obstacle | None:
+    from fpmix_torch._ops.probe import probe
+
+    if selftest.is_due(device, name, work) and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "fpmix tests each kernel at its first use, which a CUDA graph cannot capture. Run a step first."
+        )
+    return selftest.trial(device, functools.partial(probe, device), name, work)
 
 
 def may_require_grad(x: torch.Tensor) -> bool:
@@ -28,9 +49,10 @@ def may_require_grad(x: torch.Tensor) -> bool:
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Registers a CPU operator. Unless it works in place, `vmap` runs it once per batch element."""
+    """Registers an operator. Unless it works in place, `vmap` runs it once per batch element."""
     name = _operators.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    _operators.impl(name, kernel, "CPU")
+    for key in ("CPU", "CUDA"):
+        _operators.impl(name, kernel, key)
     torch.library.register_fake(f"fpmix::{name}", fake, lib=_operators)
     operator = getattr(torch.ops.fpmix, name).default
     if not name.endswith("_"):
@@ -59,9 +81,17 @@ def _stacked(*parts: torch.Tensor) -> torch.Tensor:
     return torch.stack(parts)
 
 
-def threads() -> Any:
-    """torch's intra-op threads, as the C ABI takes them."""
-    return ctypes.byref(abi.Threads(count=torch.get_num_threads(), openmp=_openmp()))
+def run(kernel: str, device: torch.device, *arguments: Any, workspace: int = 0) -> None:
+    """Calls `fpmix_<kernel>` on torch's intra-op threads, or on the device's current stream."""
+    kernels = library.load(device.type)
+    context = abi.Context(count=torch.get_num_threads(), openmp=_openmp())
+    if device.type == "cuda":
+        context.stream, context.device = torch.cuda.current_stream(device).cuda_stream, device.index
+    if workspace:
+        # torch hands a freed block only to later work on the same stream, so it may go when this returns.
+        scratch = torch.empty(workspace, dtype=torch.uint8, device=device)
+        context.workspace, context.workspace_bytes = scratch.data_ptr(), workspace
+    getattr(kernels, f"fpmix_{kernel}")(*arguments, ctypes.byref(context))
 
 
 @functools.cache

@@ -11,14 +11,13 @@ from fpmix_kernels import abi, formats, library
 from fpmix_torch._ops import native
 from fpmix_torch._ops.native import TYPES
 
-_FORMAT_CODES = {getattr(torch, format.dtype_name): format.code for format in formats.FORMATS.values()}
 Tile = Sequence[int]
 
 
 def _described(data: Tensor, scale: Tensor, tile: Tile) -> Any:
     """The caller keeps both tensors alive, and has made them contiguous."""
-    shape = formats.as_matrices(data.shape)
-    return ctypes.pointer(abi.QTensor(data.data_ptr(), scale.data_ptr(), _FORMAT_CODES[data.dtype], *shape, *tile))
+    q = formats.QTensor(data, scale, formats.as_block_of_tile(tile))
+    return ctypes.pointer(formats.described(q, data.data_ptr(), scale.data_ptr()))
 
 
 def measure(tensors: Sequence[formats.QTensor], scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,13 +25,13 @@ def measure(tensors: Sequence[formats.QTensor], scale: Tensor) -> tuple[Tensor, 
     table = (abi.QTensor * len(tensors))(*(_described(q.data, q.scale, formats.as_tile(q.block))[0] for q in tensors))
     found_inf, norm = scale.new_empty((), dtype=torch.bool), scale.new_empty(())
     scalars = (x.data_ptr() for x in (scale, found_inf, norm))
-    library.load().fpmix_measure_fp8(table, len(tensors), *scalars, native.threads())
+    native.run("measure_fp8", scale.device, table, len(tensors), *scalars, workspace=abi.NORM_WORKSPACE)
     return found_inf, norm
 
 
 def _quantized(x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: bool, transposed: bool) -> list[Tensor]:
     """Room for the data and the scales: straight, transposed, or both in turn."""
-    block = (tile[0], tile[1] or -1) if tile[0] else None
+    block = formats.as_block_of_tile(tile)
     shapes = ([x.shape] if straight else []) + ([formats.transposed_shape(x.shape)] if transposed else [])
     return [
         x.new_empty(shape, dtype=kind)
@@ -49,7 +48,7 @@ def _quantize(x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: b
         x, first, second = x.mT, second, first
     x, given = x.contiguous(), None if given is None else given.contiguous()
     scales = None if given is None else given.data_ptr()
-    library.load().fpmix_quantize(x.data_ptr(), TYPES[x.dtype], scales, first, second, native.threads())
+    native.run("quantize", x.device, x.data_ptr(), TYPES[x.dtype], scales, first, second)
     return results
 
 
@@ -59,11 +58,11 @@ def _dequantized(data: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) ->
 
 def _dequantize(data: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:
     data, scale, out = data.contiguous(), scale.contiguous(), _dequantized(data, scale, tile, dtype)
-    library.load().fpmix_dequantize(_described(data, scale, tile), out.data_ptr(), TYPES[dtype], native.threads())
+    native.run("dequantize", data.device, _described(data, scale, tile), out.data_ptr(), TYPES[dtype])
     return out
 
 
-def _multiplied(a: Tensor, _: Tensor, __: Tile, b: Tensor, ___: Tensor, ____: Tile, dtype: torch.dtype) -> Tensor:
+def multiplied(a: Tensor, _: Tensor, __: Tile, b: Tensor, ___: Tensor, ____: Tile, dtype: torch.dtype) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
 
 
@@ -71,9 +70,12 @@ def _matmul_nt(
     a: Tensor, a_scale: Tensor, a_tile: Tile, b: Tensor, b_scale: Tensor, b_tile: Tile, dtype: torch.dtype
 ) -> Tensor:
     a, a_scale, b, b_scale = (x.contiguous() for x in (a, a_scale, b, b_scale))
-    out = _multiplied(a, a_scale, a_tile, b, b_scale, b_tile, dtype)
+    # cuBLASLt wants 16 bytes.
+    a, a_scale, b, b_scale = (x.clone() if x.data_ptr() % 16 else x for x in (a, a_scale, b, b_scale))
+    out = multiplied(a, a_scale, a_tile, b, b_scale, b_tile, dtype)
     operands = _described(a, a_scale, a_tile), _described(b, b_scale, b_tile)
-    library.load().fpmix_matmul_nt(*operands, out.data_ptr(), TYPES[dtype], native.threads())
+    workspace = library.matmul_workspace(a.device.type, operands[0][0], operands[1][0], TYPES[dtype])
+    native.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], workspace=workspace)
     return out
 
 
@@ -85,9 +87,8 @@ quantize = native.define(
 dequantize = native.define(
     "dequantize(Tensor data, Tensor scale, int[] tile, ScalarType dtype) -> Tensor", _dequantize, _dequantized
 )
-matmul_nt = native.define(
+MATMUL_NT = (
     "matmul_nt(Tensor a, Tensor a_scale, int[] a_tile, Tensor b, Tensor b_scale, int[] b_tile, ScalarType dtype) "
-    "-> Tensor",
-    _matmul_nt,
-    _multiplied,
+    "-> Tensor"
 )
+matmul_nt = native.define(MATMUL_NT, _matmul_nt, multiplied)

@@ -26,12 +26,12 @@ def _run(
         elif tensors:
             items[column::7] = array.array("q", [t.data_ptr() for t in tensors])
             items[column + 4 :: 7] = array.array("q", [TYPES[t.dtype] for t in tensors])
-    kernels, address = library.load(), items.buffer_info()[0]
-    if kernels.fpmix_unscale_overlaps(address, len(grads)):
+    address = items.buffer_info()[0]
+    if library.host().fpmix_unscale_overlaps(address, len(grads)):
         return None
     found_inf, norm = _scalars(scale)
     scalars = (x.data_ptr() for x in (scale, add_scale, found_inf, norm))
-    kernels.fpmix_unscale(address, len(grads), *scalars, native.threads())
+    native.run("unscale", scale.device, address, len(grads), *scalars, workspace=abi.NORM_WORKSPACE)
     return found_inf, norm
 
 
@@ -63,19 +63,23 @@ def _unscale_(out: Tensors, grads: Tensors, scale: Tensor, add_to: Tensors, add_
     raise MemoryError("fpmix ran out of memory while checking the gradients' layout.")
 
 
-def _results(grads: Tensors) -> Tensors:
+def results_like(grads: Tensors) -> Tensors:
     return [torch.empty_like(g, dtype=torch.promote_types(g.dtype, torch.float32)) for g in grads]
 
 
+def unscaled_like(grads: Tensors, scale: Tensor, *_: object) -> tuple[Tensors, Tensor, Tensor]:
+    return results_like(grads), *_scalars(scale)
+
+
 def _unscale(grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor) -> tuple[Tensors, Tensor, Tensor]:
-    out = _results(grads)
+    out = results_like(grads)
     return out, *_unscale_(out, grads, scale, add_to, add_scale)
 
 
 def _update_scale(scale: Tensor, counters: Tensor, found_inf: Tensor, *rule: float) -> tuple[Tensor, Tensor]:
     scale, counters = scale.clone(), counters.clone(memory_format=torch.contiguous_format)
     settings = ctypes.byref(abi.ScaleRule(*rule))
-    library.load().fpmix_update_scale(scale.data_ptr(), counters.data_ptr(), found_inf.data_ptr(), settings)
+    native.run("update_scale", scale.device, scale.data_ptr(), counters.data_ptr(), found_inf.data_ptr(), settings)
     return scale, counters
 
 
@@ -86,11 +90,8 @@ unscale_ = native.define(
     _unscale_,
     lambda out, grads, scale, *_: _scalars(scale),
 )
-unscale = native.define(
-    f"unscale({_INPUTS}) -> (Tensor[], Tensor, Tensor)",
-    _unscale,
-    lambda grads, scale, *_: (_results(grads), *_scalars(scale)),
-)
+UNSCALE = f"unscale({_INPUTS}) -> (Tensor[], Tensor, Tensor)"
+unscale = native.define(UNSCALE, _unscale, unscaled_like)
 update_scale = native.define(
     "update_scale(Tensor scale, Tensor counters, Tensor found_inf, float growth_factor, float backoff_factor, "
     "float min_scale, float max_scale, int growth_interval, int hysteresis, int dynamic) -> (Tensor, Tensor)",

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels import scale_rule
+from fpmix_kernels.backend import Work
 from fpmix_kernels.portable import scaling as portable
 from fpmix_kernels.scale_rule import COUNTERS, STATE_DTYPES, ScalerState, ScaleRule
-from fpmix_torch._ops import layout, native, native_scaling
+from fpmix_torch._ops import layout, native, native_scaling, pallas
 from fpmix_torch._ops import namespace as xp
 from fpmix_torch._ops.leaves import Leaves
 
@@ -34,8 +35,10 @@ def unscale(
             map(native.may_require_grad, (*grads, *add_to, scale, add_scale))
         )
         obstacle = "it has no derivative; call it under torch.no_grad()" if differentiated else None
-        if native.is_chosen(backend, scale.device.type, obstacle):
-            tensors, *verdict = native_scaling.unscale(grads, scale, add_to, add_scale)
+        if (name := _chosen(backend, grads, scale, obstacle)) != "portable":
+            tensors, *verdict = (pallas if name == "pallas" else native_scaling).unscale(
+                grads, scale, add_to, add_scale
+            )
         else:
             tensors = portable.unscale(xp, grads, scale, add_to or None, add_scale)
             verdict = list(portable.measure(xp, tensors, scale))
@@ -68,9 +71,12 @@ def unscale_(
 
         def run(members: Any, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor) -> Any:
             written = grads if out is None else [targets.tensors[i] for i in members]
-            if native.is_chosen(backend, scale.device.type):
+            if (name := _chosen(backend, grads, scale)) == "native":
                 return native_scaling.unscale_(written, [] if out is None else grads, scale, add_to, add_scale)
-            results = portable.unscale(xp, grads, scale, add_to or None, add_scale)
+            if name == "pallas":
+                results = pallas.unscale(grads, scale, add_to, add_scale)[0]
+            else:
+                results = portable.unscale(xp, grads, scale, add_to or None, add_scale)
             for target, result in zip(written, results, strict=True):
                 layout.write(target, result)
             return portable.measure(xp, written, scale)
@@ -80,11 +86,18 @@ def unscale_(
     return targets.tree, found_inf, norm
 
 
+def _chosen(backend: str | None, grads: Tensors, scale: Tensor, obstacle: str | None = None) -> str:
+    name = native.chosen(backend, scale.device, Work("unscale"), obstacle)
+    if name == "pallas" and any([g.dtype == torch.float64 for g in grads]):
+        native.chosen(backend, scale.device, Work("unscale"), "it takes no float64")
+    return name
+
+
 def measure(grads: Tensors, scale: Any = 1.0) -> tuple[Tensor, Tensor]:
     """The flag and norm that `unscale` would give, for one read and no write."""
 
     def run(members: Any, grads: Tensors, scale: Tensor, _: Any, one: Tensor) -> Any:
-        if native.is_chosen(None, scale.device.type):
+        if native.chosen(None, scale.device, Work("measure")) == "native":
             return native_scaling.unscale_([], grads, scale, [], one)
         # One at a time, so that the unscaled copies take little room.
         return merge(
@@ -110,8 +123,8 @@ def update_scale(state: ScalerState, found_inf: Any, rule: ScaleRule, *, backend
     scale_rule.check_state(state)
     state = as_tensors(state, state.loss_scale.device if isinstance(state.loss_scale, Tensor) else "cpu")
     device = state.loss_scale.device
-    found_inf = _as_scalar("found_inf", found_inf, torch.bool, device)
-    if not native.is_chosen(backend, device.type):
+    found_inf = as_scalar("found_inf", found_inf, torch.bool, device)
+    if native.chosen(backend, device, Work("update_scale")) == "portable":
         return portable.update_scale(xp, state, found_inf, **arguments)
     counters = torch.stack([getattr(state, name) for name in COUNTERS])
     scale, counters = native_scaling.update_scale(state.loss_scale, counters, found_inf, *arguments.values())
@@ -120,10 +133,10 @@ def update_scale(state: ScalerState, found_inf: Any, rule: ScaleRule, *, backend
 
 def as_tensors(state: ScalerState, device: Any) -> ScalerState:
     fields = zip(ScalerState._fields, state, STATE_DTYPES, strict=True)
-    return ScalerState(*[_as_scalar(name, x, getattr(torch, dtype), device) for name, x, dtype in fields])
+    return ScalerState(*[as_scalar(name, x, getattr(torch, dtype), device) for name, x, dtype in fields])
 
 
-def _as_scalar(name: str, value: Any, dtype: torch.dtype, device: Any) -> Tensor:
+def as_scalar(name: str, value: Any, dtype: torch.dtype, device: Any) -> Tensor:
     if isinstance(value, int | float):
         return torch.full((), value, dtype=dtype, device=device)
     value = torch.as_tensor(value, dtype=dtype, device=device)
@@ -132,9 +145,9 @@ def _as_scalar(name: str, value: Any, dtype: torch.dtype, device: Any) -> Tensor
     return value.reshape(()) if value.ndim else value
 
 
-def _as_scale(name: str, value: Any, device: torch.device) -> Tensor:
+def as_scale(name: str, value: Any, device: torch.device) -> Tensor:
     value = value if isinstance(value, Tensor) else scale_rule.as_divisor(name, value)
-    return _as_scalar(name, value, torch.float32, device)
+    return as_scalar(name, value, torch.float32, device)
 
 
 def _on_each_device(
@@ -146,13 +159,13 @@ def _on_each_device(
     addends = [] if add_to is None else leaves.matching(add_to, "add_to").tensors
     groups: dict[torch.device, Any] = {}
     if all([g.is_cpu for g in grads]):
-        groups[torch.device("cpu")] = range(len(grads))
+        groups[scale.device if not grads and isinstance(scale, Tensor) else torch.device("cpu")] = range(len(grads))
     else:
         for i, grad in enumerate(grads):
             groups.setdefault(grad.device, []).append(i)
     verdicts = []
     for device, members in groups.items():
-        scales = _as_scale("scale", scale, device), _as_scale("add_scale", add_scale, device)
+        scales = as_scale("scale", scale, device), as_scale("add_scale", add_scale, device)
         chosen = [[xs[i] for i in members] if xs and len(groups) > 1 else xs for xs in (grads, addends)]
         verdicts.append(run(members, chosen[0], scales[0], chosen[1], scales[1]))
     return merge(verdicts)

@@ -7,6 +7,7 @@ from torch import nn
 
 from fpmix.config import Policy, Recipe
 from fpmix.config.explanation import Explanation
+from fpmix_torch._ops import native
 from fpmix_torch._policy.wrap import OVERRIDES, check, install
 
 
@@ -31,4 +32,5 @@ def explain(model: nn.Module, policy: Policy | Recipe | str, /, *inputs: Any, **
             vars(module).pop(name, None)
             if value is not None:
                 vars(module)[name] = value
-    return Explanation.of(wrapping.rows)
+    device = next(iter(devices), torch.device("cpu"))
+    return Explanation.of(wrapping.rows, lambda work: native.choose(None, device, work))

@@ -104,15 +104,14 @@ class GradScaler(torch.amp.GradScaler):
         if entry is None and is_ours and self._keeper.placed and not optimizer._optimizer_step_pre_hooks:
             entry = self._ledger.check(optimizer, self._keeper.state.loss_scale)
         entry = entry or self._unscale(optimizer)
-        verdict = Verdict(self._keeper.state.loss_scale, torch.ones_like(entry.norm), entry.found_inf, entry.norm)
-        lent: dict[str, Any] = {} if entry.unscaled else {"_fpmix_verdict": verdict}
-
-        # A fused optimizer can skip by itself, which spares a GPU the sync. Not on its first step,
-        # though, when it would create state.
-        skips_by_itself = not entry.found_inf.is_cpu and bool(optimizer.state)
-        if skips_by_itself and getattr(optimizer, "_step_supports_amp_scaling", False):
+        scale = None if entry.unscaled else self._keeper.state.loss_scale
+        verdict = Verdict(scale, torch.ones_like(entry.norm), entry.found_inf, entry.norm)
+        lent: dict[str, Any] = {"_fpmix_verdict": verdict} if is_ours else {}
+        # A fused optimizer can skip by itself, which spares a GPU the sync. Not torch's on its first
+        # step, though, when it would create state.
+        if not entry.found_inf.is_cpu and getattr(optimizer, "_step_supports_amp_scaling", False) and optimizer.state:
             lent = {"found_inf": entry.found_inf.float(), "grad_scale": getattr(optimizer, "grad_scale", None)}
-        if skips_by_itself and lent:
+        if lent and not entry.found_inf.is_cpu:
             skip = False
         else:
             self._synced, skip = True, bool(entry.found_inf)

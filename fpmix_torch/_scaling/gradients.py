@@ -37,7 +37,8 @@ def _together(grads: list[Any], scale: Any, on_tensors: Any) -> tuple[Tensor, Te
     packed = [g for g in grads if isinstance(g, QTensor)]
     if not packed:
         return on_tensors(grads)
-    return ops.merge([*fp8.measure(packed, scale), on_tensors([g for g in grads if not isinstance(g, QTensor)])])
+    tensors = [g for g in grads if not isinstance(g, QTensor)]
+    return ops.merge(fp8.measure(packed, scale) + ([on_tensors(tensors)] if tensors else []))
 
 
 @torch.no_grad()

@@ -1,15 +1,19 @@
 """The layouts and signatures of `include/fpmix/abi.h`, for ctypes."""
 
-from ctypes import Structure, c_char_p, c_double, c_int64, c_void_p
+from ctypes import Structure, c_double, c_int64, c_void_p
 
-VERSION = 3
+VERSION = 4
+NORM_WORKSPACE = 8448
 
 NONE, F32, F16, BF16, F64, E4M3, E5M2, U8, I16 = range(9)
 DECOUPLED, COUPLED, MAXIMIZE, NESTEROV = 1, 2, 4, 8
 
 
-class Threads(Structure):
-    _fields_ = (("count", c_int64), ("submit", c_void_p), ("pool", c_void_p), ("openmp", c_void_p))
+class Context(Structure):
+    _fields_ = (
+        *(("count", c_int64), ("submit", c_void_p), ("pool", c_void_p), ("openmp", c_void_p)),
+        *(("stream", c_void_p), ("device", c_int64), ("workspace", c_void_p), ("workspace_bytes", c_int64)),
+    )
 
 
 class ScaleRule(Structure):
@@ -26,11 +30,10 @@ class QTensor(Structure):
     )
 
 
-# The functions that return an `fpmix_error`, with their argument types.
+# The kernels, which both libraries have, with their argument types.
 CHECKED: dict[str, list[type]] = {
-    "fpmix_select_isa": [c_char_p],
     "fpmix_unscale": [c_void_p, c_int64, *[c_void_p] * 5],
-    "fpmix_update_scale": [c_void_p] * 4,
+    "fpmix_update_scale": [c_void_p] * 5,
     "fpmix_quantize": [c_void_p, c_int64, *[c_void_p] * 4],
     "fpmix_dequantize": [c_void_p, c_void_p, c_int64, c_void_p],
     "fpmix_matmul_nt": [*[c_void_p] * 3, c_int64, c_void_p],

@@ -20,7 +20,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {"e4m3": Format("float8_e4m3fn", 8, abi.E4M3), "e5m2": Format("float8_e5m2", 15, abi.E5M2)}
-FLOATS = ("float32", "bfloat16", "float16")
+FLOATS = {"float32": abi.F32, "bfloat16": abi.BF16, "float16": abi.F16}
 
 Block = tuple[int, int] | None
 BLOCKS: tuple[Block, ...] = (None, (1, -1), (1, 32), (1, 128), (128, 128))
@@ -73,10 +73,19 @@ def as_tile(block: Block) -> tuple[int, int]:
     return (0, 0) if block is None else (block[0], max(block[1], 0))
 
 
+def as_block_of_tile(tile: Sequence[int]) -> Block:
+    return (tile[0], tile[1] or -1) if tile[0] else None
+
+
 def as_matrices(shape: Sequence[int]) -> tuple[int, int, int]:
     """The count, rows and columns of the matrices in an array. A vector is one row."""
     *batch, rows, columns = (1, 1, *shape)
     return math.prod(batch), rows, columns
+
+
+def described(q: QTensor, data: int | None = None, scale: int | None = None) -> abi.QTensor:
+    """As the C ABI takes it, with its arrays at these addresses."""
+    return abi.QTensor(data, scale, FORMATS[format_of(q.data)].code, *as_matrices(q.data.shape), *as_tile(q.block))
 
 
 def transposed_shape(shape: Sequence[int]) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from fpmix_kernels.backend import Work
 from fpmix_kernels.formats import Block, QTensor, check_float
 
 
@@ -47,6 +48,13 @@ def from_arrays(plan: Plan, x: Any, x_scale: Any, w: Any, w_scale: Any) -> Saved
         x if x_scale is None else QTensor(x, x_scale, plan.block),
         None if w is None else QTensor(w, w_scale, plan.weight_block),
     )
+
+
+def products(plan: Plan, dtype: str) -> list[Work]:
+    """The FP8 products of a layer whose input has this dtype: forward, then for each gradient."""
+    blocks, grad = (plan.block, plan.weight_block), plan.grad_format
+    works = [Work("matmul_nt", blocks, (format, "e4m3"), dtype) for format in ("e4m3", grad)]
+    return [*works, *[Work("matmul_nt", (plan.block,) * 2, ("e4m3", grad))] * plan.fp8_weight_grad]
 
 
 def check(x: Any, w: Any) -> None:

@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 import optax
 import pytest
-import safetensors.numpy
 import torch
 
 import adam_reference as reference
@@ -41,7 +40,7 @@ class InTorch:
         self.weights = [torch.nn.Parameter(to_torch(w)) for w in weights]
         self.optimizer = fpmix_torch.AdamW(self.weights, lr, weight_decay=weight_decay, **options)
         self.scaler = fpmix_torch.GradScaler(init_scale=scale or 1, dynamic=False, enabled=scale is not None)
-        self.scaler.scale(torch.ones(()))
+        self.scaler.scale(self.weights[0].new_ones(()))
 
     def step(self, grads):
         for weight, grad in zip(self.weights, grads, strict=True):
@@ -81,8 +80,7 @@ def mixed_grads():
 
 
 @pytest.mark.parametrize("level", LEVELS)
-def test_the_same_bits_after_1000_steps(level, monkeypatch):
-    monkeypatch.setenv("FPMIX_BACKEND", "native")
+def test_the_same_bits_after_1000_steps(level, native_or_emulated):
     options = {"scale": 3.0, "weight_decay": 0.1, "opt_level": level, "max_norm": 300.0, "seed": 2**31 + 5}
     grads = list(itertools.islice(itertools.cycle(mixed_grads()), 1000))
     in_jax, in_torch = (train(Run(mixed_weights(), 1e-3, **options), grads) for Run in (InJax, InTorch))
@@ -98,14 +96,23 @@ def test_the_same_bits_at_any_thread_count_and_instruction_set(level, monkeypatc
     results, threads, isa = [], torch.get_num_threads(), library.isa()
     try:
         for name, count in itertools.product(library.supported_isas(), (1, 3)):
-            library.load().fpmix_select_isa(name.encode())
+            library.host().fpmix_select_isa(name.encode())
             torch.set_num_threads(count)
             run = train(InTorch(weights, 1e-3, opt_level=level, max_norm=1.0), grads)
             results.append((run.weights, run.moments()))
             assert_same_bits(results[-1], results[0])
     finally:
         torch.set_num_threads(threads)
-        library.load().fpmix_select_isa(isa.encode())
+        library.host().fpmix_select_isa(isa.encode())
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_cuda_kernel_gives_the_cpus_bits(level, emulated, monkeypatch):
+    runs = [train(InTorch(mixed_weights(), 1e-2, 3.0, 0.1, opt_level=level), mixed_grads()[5:15])]
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "load", lambda device: library.host())
+        runs.append(train(InTorch(mixed_weights(), 1e-2, 3.0, 0.1, opt_level=level), mixed_grads()[5:15]))
+    assert_same_bits(*((run.weights, run.moments()) for run in runs))
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -121,7 +128,7 @@ def test_the_back_ends_differ_by_a_rare_rounding(Run, level, monkeypatch):
         )
 
 
-def test_o0_tracks_float64_as_closely_as_optax(Run, backend):
+def test_o0_tracks_float64_as_closely_as_optax(Run, backend_or_emulated):
     weight, grads = normal(0, 20, 30), [normal(i, 20, 30) + np.float32(0.1) for i in range(1, 301)]
     exact = reference.adamw(weight, grads, 1e-2, weight_decay=0.1)[0]
     tx = optax.adamw(1e-2, weight_decay=0.1)
@@ -133,7 +140,7 @@ def test_o0_tracks_float64_as_closely_as_optax(Run, backend):
 
 
 @pytest.mark.parametrize(("level", "most"), [("O2", 0.012), ("O3", 0.03)])
-def test_low_bit_moments_track_float64(Run, backend, level, most):
+def test_low_bit_moments_track_float64(Run, backend_or_emulated, level, most):
     """The gradients' sizes vary a thousandfold within each block."""
     sizes = np.logspace(-3, 0, 128, dtype=np.float32)
     weight, grads = np.zeros((32, 128), np.float32), [normal(i, 32, 128) * sizes for i in range(60)]
@@ -146,7 +153,7 @@ def test_low_bit_moments_track_float64(Run, backend, level, most):
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("outlier", [1e4, 1e9, 1e30])
-def test_an_outlier_causes_no_large_step(Run, backend, level, outlier):
+def test_an_outlier_causes_no_large_step(Run, backend_or_emulated, level, outlier):
     spiked, run = np.ones((64, 128), np.float32), Run([np.zeros((64, 128), np.float32)], 1e-3, opt_level=level)
     spiked[:, 5] = outlier
     for grad in (spiked, 0 * spiked, 0 * spiked + 1):
@@ -169,13 +176,13 @@ def test_v_follows_gradients_that_shrink(Run, level, monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "start", "lr"), [(BF16, 1, 1e-5), (np.float16, 1, 1e-5), (np.float16, 0, 1e-9)])
-def test_a_16_bit_weight_takes_small_steps(Run, backend, dtype, start, lr):
+def test_a_16_bit_weight_takes_small_steps(Run, backend_or_emulated, dtype, start, lr):
     ones = np.ones((64, 64), dtype)
     weight = to_numpy(train(Run([(start * ones).astype(dtype)], lr), [ones] * 1000).weights[0])
     assert weight.dtype == dtype and start - weight.astype(float).mean() == pytest.approx(1000 * lr, rel=0.03)
 
 
-def test_seeds_and_parameters_get_different_noise(Run, backend):
+def test_seeds_and_parameters_get_different_noise(Run, backend_or_emulated):
     ones = np.ones((64, 64), BF16)
     (a, b), (c, _) = (map(to_numpy, train(Run([ones] * 2, 2e-3, seed=s), [[ones] * 2]).weights) for s in (0, 1))
     assert 0.45 < np.mean(a == b) < 0.55 and 0.45 < np.mean(a == c) < 0.55
@@ -183,17 +190,16 @@ def test_seeds_and_parameters_get_different_noise(Run, backend):
 
 @pytest.mark.filterwarnings("ignore:a step was skipped")
 @pytest.mark.parametrize("scale", [None, 8.0])
-def test_an_overflow_changes_nothing(Run, backend, scale):
+def test_an_overflow_changes_nothing(Run, backend_or_emulated, scale):
     run, twin = (Run(mixed_weights(), 1e-2, scale, 0.1, opt_level="O3") for _ in range(2))
     train(run, mixed_grads()[10:13]), train(twin, mixed_grads()[10:13:2])
     assert_same_bits((run.weights, run.moments()), (twin.weights, twin.moments()))
 
 
 @pytest.mark.parametrize("level", ["O0", "O2", "O3"])
-def test_format_1_keeps_opening(level, monkeypatch):
+def test_format_1_keeps_opening(level, native_or_emulated):
     """The file holds each level's state after five steps on normal(0) to normal(4), and the sixth step's weight."""
-    monkeypatch.setenv("FPMIX_BACKEND", "native")
-    stored = safetensors.numpy.load_file(FIXTURES / "adam_format_1.safetensors")
+    stored = pytest.importorskip("safetensors.numpy").load_file(FIXTURES / "adam_format_1.safetensors")
     saved = {key.removeprefix(f"{level}/"): x for key, x in stored.items() if key.startswith(level)}
     keys = ["exp_avg", "exp_avg_sq"] if level == "O0" else ["m_codes", "v_codes", "m_scale", "v_scale"]
     weight, grads = np.zeros((32, 128), np.float32), [normal(i, 32, 128) for i in range(6)]

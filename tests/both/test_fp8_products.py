@@ -11,7 +11,7 @@ import fp8_reference as reference
 import fpmix_torch
 from fp8_reference import BLOCKS, RECIPES, wide
 from fpmix import Recipe
-from support import assert_same_bits, normal, relative_error, to_numpy, to_torch
+from support import DEVICE, PRODUCT_ERROR, assert_same_bits, normal, relative_error, to_numpy
 
 
 def in_order(a, b):
@@ -25,25 +25,28 @@ def in_order(a, b):
 SIZES = [(1, 1, 1), (8, 70, 600), (7, 17, 31), (13, 33, 257), (270, 130, 530), (5, 1100, 40), (0, 3, 4), (3, 4, 0)]
 
 
-@pytest.mark.parametrize(("m", "n", "k"), SIZES)
-def test_matmul_nt(frameworks, kernel, m, n, k):
-    blocks = [*zip(BLOCKS, BLOCKS, strict=True), ((1, 128), (128, 128)), (None, (1, 32))]
-    formats = itertools.cycle([("e4m3", "e4m3"), ("e5m2", "e4m3"), ("e4m3", "e5m2")])
-    for tiles, kinds in zip(blocks, formats, strict=False):
-        operands = list(zip((wide(0, m, k), wide(1, n, k)), kinds, tiles, strict=True))
+TILES = [*zip(BLOCKS, BLOCKS, strict=True), ((1, 128), (128, 128)), (None, (1, 32))]
+FORMATS = [("e4m3", "e4m3"), ("e5m2", "e4m3"), ("e4m3", "e5m2")]
+
+
+@pytest.mark.parametrize("tiles", TILES, ids=str)
+def test_matmul_nt(frameworks, kernel_or_pallas, tiles, request):
+    if kernel_or_pallas == "pallas" and (1, 32) in tiles:
+        pytest.skip("the Pallas product takes no tiles of 32")
+    on_the_cpus_kernel = kernel_or_pallas == "native" and DEVICE == "cpu" and "emulated" not in request.node.name
+    for m, n, k in SIZES:
+        operands = list(zip((wide(0, m, k), wide(1, n, k)), FORMATS[TILES.index(tiles) % 3], tiles, strict=True))
         a, b = (reference.rounded(*operand) for operand in operands)
         for fw in frameworks:
-            result = fw.ops.matmul_nt(
-                *(fw.ops.quantize(fw.array(x), f, block=t) for x, f, t in operands), backend=kernel
-            )
-            if kernel == "native":
+            result = fw.ops.matmul_nt(*(fw.ops.quantize(fw.array(x), f, block=t) for x, f, t in operands))
+            if on_the_cpus_kernel:
                 assert_same_bits(result, in_order(a, b))
-            assert np.all(np.abs(to_numpy(result) - a @ b.T) <= 1e-5 * (np.abs(a) @ np.abs(b).T))
+            assert np.all(np.abs(to_numpy(result) - a @ b.T) <= 10 * PRODUCT_ERROR * (np.abs(a) @ np.abs(b).T))
 
 
 def test_sums_depend_on_no_thread_count_or_batch_size():
     ops, threads = fpmix_torch.ops, torch.get_num_threads()
-    x, w = to_torch(wide(0, 300, 1500)), to_torch(wide(1, 1500, 200))
+    x, w = torch.tensor(wide(0, 300, 1500)), torch.tensor(wide(1, 1500, 200))
     expected = ops.dot(x, w, "rowwise", backend="native")
     try:
         for count, rows in itertools.product((1, 3, 8), (1, 9, 300)):
@@ -54,24 +57,24 @@ def test_sums_depend_on_no_thread_count_or_batch_size():
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_a_half_result_is_rounded_once(fw, kernel, dtype):
+def test_a_half_result_is_rounded_once(fw, kernel_or_pallas, dtype):
     a, b = (fw.ops.quantize(fw.array(normal(i, 21, 50)), "e4m3") for i in range(2))
-    full = to_numpy(fw.ops.matmul_nt(a, b, backend=kernel))
-    assert_same_bits(fw.ops.matmul_nt(a, b, dtype=fw.dtype(dtype), backend=kernel), full.astype(dtype))
+    full = to_numpy(fw.ops.matmul_nt(a, b))
+    assert_same_bits(fw.ops.matmul_nt(a, b, dtype=fw.dtype(dtype)), full.astype(dtype))
 
 
-def test_extreme_scales_and_nan_codes(fw, kernel):
+def test_extreme_scales_and_nan_codes(fw, kernel_or_pallas):
     a, b = (fw.ops.quantize(fw.array(np.full((2, 4), x, np.float32)), "e4m3") for x in (2.0**127, 2.0**-120))
-    assert to_numpy(fw.ops.matmul_nt(a, b, backend=kernel)).tolist() == [[512, 512]] * 2
+    assert to_numpy(fw.ops.matmul_nt(a, b)).tolist() == [[512, 512]] * 2
     bad = fw.ops.quantize(fw.array(np.float32([[1, 1, np.inf, 1], [1, 1, 1, 1]])), "e4m3", scale=1.0)
-    assert np.isnan(to_numpy(fw.ops.matmul_nt(bad, bad, backend=kernel))).tolist() == [[True, True], [True, False]]
+    assert np.isnan(to_numpy(fw.ops.matmul_nt(bad, bad))).tolist() == [[True, True], [True, False]]
 
 
 X, W, DY = wide(0, 140, 150), wide(1, 150, 135), wide(2, 140, 135)
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_dot_follows_its_recipe_with_the_same_bits_in_both(frameworks, backend, name):
+def test_dot_follows_its_recipe_with_the_same_bits_in_both(frameworks, backend_or_emulated, name):
     def dot(fw):
         return fw.with_gradients(lambda x, w: fw.ops.dot(x.reshape(2, 70, 150), w, name).reshape(140, 135), X, W, DY)
 
@@ -80,9 +83,9 @@ def test_dot_follows_its_recipe_with_the_same_bits_in_both(frameworks, backend, 
         for actual, expected, exact in zip(
             result, reference.linear(X, W, DY, name), (X @ W, DY @ W.T, X.T @ DY), strict=True
         ):
-            assert relative_error(actual, expected) < 1e-6
+            assert relative_error(actual, expected) < PRODUCT_ERROR
             assert 0.02 < relative_error(actual, exact) < 0.1
-    if backend == "native":
+    if backend_or_emulated == "native":
         assert_same_bits(*results)
 
 
@@ -113,11 +116,11 @@ def test_a_recipe_can_be_varied(fw, backend):
     for actual, expected in zip(
         (y, dx, dw), (*reference.linear(X, W, DY, "rowwise", "e5m2")[:2], x.T @ dy), strict=True
     ):
-        assert relative_error(actual, expected) < 1e-6
+        assert relative_error(actual, expected) < PRODUCT_ERROR
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_half_models_tiny_gradients_and_empty_batches(fw, backend, name):
+def test_half_models_tiny_gradients_and_empty_batches(fw, backend_or_emulated, name):
     def dot(*arrays):
         return list(map(to_numpy, fw.with_gradients(lambda x, w: fw.ops.dot(x, w, name), *arrays)))
 
@@ -139,10 +142,10 @@ def test_dot_compiled_and_mapped(fw, backend):
 
     expected = reference.linear(X, W, DY, "mxfp8")
     for actual, wanted in zip(fw.with_gradients(fw.compile(dot), X, W, DY), expected, strict=True):
-        assert relative_error(actual, wanted) < 1e-6
+        assert relative_error(actual, wanted) < PRODUCT_ERROR
     batched = fw.with_gradients(fw.vmap(dot), *(np.stack([a, -a]) for a in (X, W)), np.stack([DY, DY]))
     for actual, wanted in zip(batched, expected, strict=True):
-        assert relative_error(actual[0], wanted) < 1e-6
+        assert relative_error(actual[0], wanted) < PRODUCT_ERROR
 
 
 @pytest.mark.parametrize(

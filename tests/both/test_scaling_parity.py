@@ -55,9 +55,9 @@ def run_jax(tx, state, overflows):
     return state, history
 
 
-def test_random_rules_and_overflow_patterns(backend):
+def test_random_rules_and_overflow_patterns(backend_or_emulated):
     """Each back end gets 40 rules and 25 patterns for each."""
-    rng = np.random.default_rng(len(backend))
+    rng = np.random.default_rng(len(backend_or_emulated))
     for number in range(40):
         rule = random_rule(rng, like_torch := number % 2)
         patterns = rng.random((25, STEPS)) < rng.random((25, 1))
@@ -96,7 +96,7 @@ def test_format_1_keeps_opening():
 
 
 @pytest.mark.parametrize("scale", [1.0, 2.0**16, 1000.0, 0.3, 2.0**126, 2.0**-126])
-def test_unscaled_gradients_over_every_exponent(kernel, scale):
+def test_unscaled_gradients_over_every_exponent(kernel_or_pallas, scale):
     rng = np.random.default_rng(0)
     codes = np.arange(2**16, dtype=np.uint16)
     near_flush = np.float32(min(2.0**-126 * scale, 1e38)).view(np.uint32) + np.arange(-40, 40)
@@ -109,10 +109,10 @@ def test_unscaled_gradients_over_every_exponent(kernel, scale):
     for add_to in (None, addends):
         more = {} if add_to is None else {"add_scale": 3.0}
         expected = [unscaled(g, scale, a, 3.0) for g, a in zip(grads, add_to or [None] * 3, strict=True)]
-        in_jax = jax.jit(lambda g, s, a, more=more: fpmix.ops.unscale(g, s, add_to=a, backend=kernel, **more))
+        in_jax = jax.jit(lambda g, s, a, more=more: fpmix.ops.unscale(g, s, add_to=a, **more))
         assert_same_bits(in_jax(grads, np.float32(scale), add_to)[0], expected)
         tensors, add_to = jax.tree.map(to_torch, (grads, add_to))
-        assert_same_bits(fpmix_torch.ops.unscale(tensors, scale, add_to=add_to, backend=kernel, **more)[0], expected)
+        assert_same_bits(fpmix_torch.ops.unscale(tensors, scale, add_to=add_to, **more)[0], expected)
 
 
 def test_the_native_norm_depends_on_no_framework_thread_count_or_instruction_set():
@@ -120,12 +120,12 @@ def test_the_native_norm_depends_on_no_framework_thread_count_or_instruction_set
     norms, threads, isa = set(), torch.get_num_threads(), library.isa()
     try:
         for name in library.supported_isas():
-            library.load().fpmix_select_isa(name.encode())
+            library.host().fpmix_select_isa(name.encode())
             norms.add(fpmix.ops.unscale(grads, 3.0, backend="native")[2].item())
             for count in (1, 2, 5):
                 torch.set_num_threads(count)
                 norms.add(fpmix_torch.ops.unscale(list(map(to_torch, grads)), 3.0, backend="native")[2].item())
     finally:
         torch.set_num_threads(threads)
-        library.load().fpmix_select_isa(isa.encode())
+        library.host().fpmix_select_isa(isa.encode())
     assert len(norms) == 1

@@ -13,12 +13,12 @@ DTYPES = [np.float32, np.float16, jnp.bfloat16]
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("add_dtype", [None, *DTYPES])
-def test_matches_numpy(kernel, dtype, add_dtype):
+def test_matches_numpy(kernel_or_pallas, dtype, add_dtype):
     shapes = [(), (0, 3), (15,), (3, 11), (70_001,)]
     grads = [normal(i, *shape, dtype=dtype) for i, shape in enumerate(shapes)]
     addends = [None if add_dtype is None else normal(9, *shape, dtype=add_dtype) for shape in shapes]
     options = {} if add_dtype is None else {"add_to": addends, "add_scale": 7.0}
-    results, found_inf, norm = jax.jit(lambda g: ops.unscale(g, 1000.0, backend=kernel, **options))(grads)
+    results, found_inf, norm = jax.jit(lambda g: ops.unscale(g, 1000.0, **options))(grads)
     expected = [unscaled(g, 1000.0, a, 7.0) for g, a in zip(grads, addends, strict=True)]
     assert_same_bits(results, expected)
     assert not found_inf
@@ -26,24 +26,24 @@ def test_matches_numpy(kernel, dtype, add_dtype):
 
 
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
-def test_finds_one_bad_value_anywhere(kernel, bad):
-    check = jax.jit(lambda g: ops.unscale({"a": jnp.ones(3), "b": g}, 2.0, backend=kernel)[1])
+def test_finds_one_bad_value_anywhere(kernel_or_pallas, bad):
+    check = jax.jit(lambda g: ops.unscale({"a": jnp.ones(3), "b": g}, 2.0)[1])
     for position in (0, 15, 16, 65_535, 65_536, 131_076):
         assert check(jnp.ones(131_077, jnp.float16).at[position].set(bad))
     assert not check(jnp.ones(131_077, jnp.float16))
 
 
-def test_overflow_is_judged_on_the_result(kernel):
+def test_overflow_is_judged_on_the_result(kernel_or_pallas):
     huge = jnp.full(2, 3e38, jnp.float32)
-    assert ops.unscale(huge, 0.5, backend=kernel)[1]
-    assert ops.unscale(huge, 1.0, add_to=huge, backend=kernel)[1]
-    _, found_inf, norm = ops.unscale(huge, 2.0, backend=kernel)
+    assert ops.unscale(huge, 0.5)[1]
+    assert ops.unscale(huge, 1.0, add_to=huge)[1]
+    _, found_inf, norm = ops.unscale(huge, 2.0)
     assert not found_inf
     assert_close(norm, 1.5e38 * np.sqrt(2))
 
 
-def test_a_norm_of_tiny_values_does_not_vanish(kernel):
-    assert_close(ops.unscale(jnp.full(4, 1e-30, jnp.float32), 1.0, backend=kernel)[2], 2e-30)
+def test_a_norm_of_tiny_values_does_not_vanish(kernel_or_pallas):
+    assert_close(ops.unscale(jnp.full(4, 1e-30, jnp.float32), 1.0)[2], 2e-30)
 
 
 def test_complex(backend):

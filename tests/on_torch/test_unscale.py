@@ -4,41 +4,41 @@ import pytest
 import torch
 
 from fpmix_torch import ScalerState, ScaleRule, ops
-from support import assert_close, assert_same_bits, normal, python, to_torch, unscaled
+from support import DEVICE, assert_close, assert_same_bits, normal, python, to_torch, unscaled
 
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("add_dtype", [None, *DTYPES])
-def test_matches_numpy(kernel, dtype, add_dtype):
+def test_matches_numpy(kernel_or_pallas, dtype, add_dtype):
     shapes = [(), (0, 3), (15,), (3, 11), (70_001,)]
     grads = [normal(i, *shape, dtype=dtype) for i, shape in enumerate(shapes)]
     addends = [None if add_dtype is None else normal(9, *shape, dtype=add_dtype) for shape in shapes]
     options = {} if add_dtype is None else {"add_to": list(map(to_torch, addends)), "add_scale": 7.0}
     expected = [unscaled(g, 1000.0, a, 7.0) for g, a in zip(grads, addends, strict=True)]
-    out = [torch.empty(shape) for shape in shapes]
+    out = [torch.empty(shape, device=DEVICE) for shape in shapes]
     for function, more in ((ops.unscale, {}), (ops.unscale_, {"out": out})):
-        results, found_inf, norm = function(list(map(to_torch, grads)), 1000.0, backend=kernel, **options, **more)
+        results, found_inf, norm = function(list(map(to_torch, grads)), 1000.0, **options, **more)
         assert_same_bits(results, expected)
         assert not found_inf
         assert_close(norm, np.sqrt(sum(np.sum(x.astype(np.float64) ** 2) for x in expected)))
     assert_same_bits(out, expected)
 
 
-def test_accumulates_into_masters(kernel):
+def test_accumulates_into_masters(kernel_or_pallas):
     total = [torch.ones(5)]
     for _ in range(3):
-        _, _, norm = ops.unscale_([torch.full((5,), 8.0).half()], 4.0, add_to=total, out=total, backend=kernel)
+        _, _, norm = ops.unscale_([torch.full((5,), 8.0).half()], 4.0, add_to=total, out=total)
     assert total[0].tolist() == [7] * 5
     assert_close(norm, 7 * np.sqrt(5))
 
 
-def test_bfloat16_in_place_is_rounded_and_judged_as_stored(kernel):
+def test_bfloat16_in_place_is_rounded_and_judged_as_stored(kernel_or_pallas):
     grad = normal(0, 1001, dtype=ml_dtypes.bfloat16)
-    assert_same_bits(ops.unscale_(to_torch(grad), 3.0, backend=kernel)[0], unscaled(grad, 3.0).astype(grad.dtype))
+    assert_same_bits(ops.unscale_(to_torch(grad), 3.0)[0], unscaled(grad, 3.0).astype(grad.dtype))
     largest = torch.tensor([torch.finfo(torch.bfloat16).max], dtype=torch.bfloat16)
-    assert ops.unscale_(largest, 0.997, backend=kernel)[1]
+    assert ops.unscale_(largest, 0.997)[1]
 
 
 LAYOUTS = {
@@ -86,10 +86,10 @@ def test_shared_memory_is_unscaled_once(backend):
     assert (whole == 4).all()
 
 
-def test_overflow_is_judged_on_the_result(kernel):
-    assert ops.unscale_([torch.tensor([3e38])], 0.5, backend=kernel)[1]
-    assert not ops.unscale_([torch.tensor([3e38, 3e38])], 1.0, backend=kernel)[1]
-    assert ops.unscale_([torch.tensor([complex(1, np.inf)])], 1.0, backend=kernel)[1]
+def test_overflow_is_judged_on_the_result(kernel_or_pallas):
+    assert ops.unscale_([torch.tensor([3e38])], 0.5)[1]
+    assert not ops.unscale_([torch.tensor([3e38, 3e38])], 1.0)[1]
+    assert ops.unscale_([torch.tensor([complex(1, np.inf)])], 1.0)[1]
 
 
 def test_autograd_sees_the_write(backend):

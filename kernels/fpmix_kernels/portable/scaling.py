@@ -53,7 +53,7 @@ def unscale(
 
 def measure(xp: Any, arrays: Sequence[Array], like: Array) -> tuple[Array, Array]:
     """Whether any value is non-finite, and the L2 norm of all. `like` is a float32 scalar."""
-    parts = [_root_of_squares(xp, widened(xp, x), xp.max, xp.sum) for x in arrays if 0 not in x.shape]
+    parts = [root_of_squares(xp, widened(xp, x), xp.max, xp.sum) for x in arrays if 0 not in x.shape]
     if not parts:
         return xp.zeros_like(like, dtype=xp.bool), xp.zeros_like(like)
     flags = [~xp.isfinite(root) for root, _ in parts]
@@ -69,11 +69,11 @@ def merge(xp: Any, flags: Sequence[Array], norms: Sequence[Array]) -> tuple[Arra
 
 def merged_norm(xp: Any, norms: Array, largest: Callable[..., Array], total: Callable[..., Array]) -> Array:
     """The norm of norms. The two reductions may run over an array or across devices."""
-    root, unit = _root_of_squares(xp, norms, largest, total)
+    root, unit = root_of_squares(xp, norms, largest, total)
     return root * unit
 
 
-def _root_of_squares(
+def root_of_squares(
     xp: Any, x: Array, largest: Callable[..., Array], total: Callable[..., Array]
 ) -> tuple[Array, Array]:
     """The norm as `root * unit`, where `root` is finite exactly if all of `x` is."""

@@ -1,0 +1,22 @@
+"""Launches each kernel on ragged sizes, for compute-sanitizer to watch. The argument is the device."""
+
+import sys
+
+import torch
+
+import fpmix_torch
+from fpmix_torch import ops
+
+torch.set_default_device(sys.argv[1])
+x = torch.randn(131, 203)
+ops.unscale_([x.half(), x[0]], 2.0, add_to=[x, x[1]], out=[x.clone(), x[0].clone()], backend="native")
+for block in (None, (1, -1), (1, 32), (1, 128), (128, 128)):
+    q, _ = ops.quantize(x, "e4m3", block=block, with_transpose=True, backend="native")
+    ops.dequantize(q, backend="native"), ops.matmul_nt(q, q)
+for level in ("O1", "O2", "O3"):
+    model, optimizer = fpmix_torch.initialize(torch.nn.Linear(203, 77), None, level, grads="fp8")
+    scaler = fpmix_torch.GradScaler()
+    scaler.scale(model(x).mean()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+assert not scaler.step_was_skipped

@@ -154,7 +154,11 @@ def _matmul_nt(backend: str, dtype: Any, a: QTensor, b: QTensor) -> jax.Array:
         from fpmix_kernels.pallas.matmul import matmul_nt
 
         return matmul_nt(
-            *arrays, blocks=(a.block, b.block), dtype=dtype, hopper=platform == "cuda", interpret=native.pallas_interpreter()
+            *arrays,
+            blocks=(a.block, b.block),
+            dtype=dtype,
+            hopper=platform == "cuda",
+            interpret=native.pallas_interpreter(),
         )
     workspace = library.matmul_workspace(
         platform, formats.described(a), formats.described(b), formats.FLOATS[formats.dtype_name(dtype)]

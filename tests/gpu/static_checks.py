@@ -22,7 +22,10 @@ import fpmix
 from fpmix._ops import native
 from support import run
 
-TOOLKIT = Path(shutil.which("nvcc") or sys.exit("make gpu-static needs nvcc on PATH.")).resolve().parent.parent
+NVCC = shutil.which("nvcc") or sys.exit("make gpu-static needs nvcc on PATH.")
+# What is on PATH may be a script, so nvcc itself says where it lives.
+SETUP = run(NVCC, "--dryrun", "-c", "any.cu").stdout
+TOOLKIT, HEADERS = (Path(re.search(pattern, SETUP)[1]).resolve() for pattern in (r"TOP=(.*)", r'INCLUDES="-I(.*?)"'))
 os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={TOOLKIT}"
 
 # An H100 SXM, as XLA's GpuTargetConfigProto.
@@ -43,7 +46,7 @@ gpu_device_info {
 def test_the_descriptors_that_cublaslt_itself_reads_back():
     import nvidia.cu13
 
-    options = {"FPMIX_REAL_BLAS": next(iter(nvidia.cu13.__path__)), "FPMIX_CUDA_HEADERS": TOOLKIT / "include"}
+    options = {"FPMIX_REAL_BLAS": next(iter(nvidia.cu13.__path__)), "FPMIX_CUDA_HEADERS": HEADERS}
     folder = builds.build("cublas", "emulated_test", **options)
     assert "libcublasLt" in run("ldd", folder / "libblas_double.so").stdout
     assert "tests passed" in run(folder / "emulated_test", folder / "libblas_double.so").stdout

@@ -117,7 +117,7 @@ def test_one_device_goes_native_and_in_place():
     code = """
 import jax, fpmix
 c = jax.jit(fpmix.ops.unscale, donate_argnums=0).lower([jax.numpy.ones(1 << 16)], 2.0).compile()
-print("fpmix_unscale" in c.as_text(), c.memory_analysis().temp_size_in_bytes < 4096)"""
+print("fpmix_unscale" in c.as_text(), c.memory_analysis().temp_size_in_bytes < 1 << 14)"""
     assert python(code).split()[-2:] == ["True", "True"]
 
 

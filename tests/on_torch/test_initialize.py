@@ -262,6 +262,7 @@ def test_parametrised_weights(apply):
     assert backward(model) < first
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # Dynamo reads it.
 def test_a_compiled_step_may_clip_fp8_gradients():
     (model, _), (twin, _) = both()
     for clipped in (model, twin):

@@ -16,7 +16,8 @@ from fpmix_kernels.pallas.matmul import TILE
 
 _ROWS, _STAGES = 64, 4
 # Before jax 0.11, `load` takes an index besides the reference.
-_NO_INDEX = ((),) if "idx" in inspect.signature(plgpu.load).parameters else ()
+_INDEX = inspect.signature(plgpu.load).parameters.get("idx")
+_NO_INDEX = ((),) if _INDEX and _INDEX.default is _INDEX.empty else ()
 
 
 def product(a: Any, a_scale: Any, b: Any, b_scale: Any, *, interpret: Any) -> jax.Array:

@@ -1,3 +1,4 @@
+from . import collectives as collectives
 from . import linen as linen
 from . import nnx as nnx
 from . import ops as ops
@@ -18,6 +19,12 @@ from ._scaling.state import scaler_state as scaler_state
 from ._scaling.state import scaler_to_dict as scaler_to_dict
 from ._scaling.transform import dynamic_scale as dynamic_scale
 from ._scaling.transform import static_scale as static_scale
+from ._sharding.checkpoint import export as export
+from ._sharding.checkpoint import load as load
+from ._sharding.checkpoint import save as save
+from ._sharding.profile import plan as plan
+from ._sharding.shard import shard as shard
+from .config import Plan as Plan
 from .config import Policy as Policy
 from .config import Recipe as Recipe
 from .config import ScalerState as ScalerState

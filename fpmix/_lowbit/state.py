@@ -44,15 +44,24 @@ def initial(params: Any, level: levels.Level) -> AdamState:
             return Moments(None, None)
         formats.check_float(f"params{jax.tree_util.keystr(path)}", jnp.result_type(weight))
         m, v, *scales = moments.layout(jnp.shape(weight), levels.v_dtype(level, jnp.shape(weight)))
-        return Moments(
-            jnp.zeros_like(weight, m[1]), jnp.zeros_like(weight, v[1]), *(x and jnp.zeros(*x) for x in scales)
-        )
+        scales = [x and _scales_like(weight, x[0]) for x in scales]
+        return Moments(jnp.zeros_like(weight, m[1]), jnp.zeros_like(weight, v[1]), *scales)
 
     keyed, structure = jax.tree.flatten_with_path(params)
     empty = AdamState(
         jnp.int32(0), None, None, None, None, jnp.int32(0), {_format_key(level): jnp.int32(moments.FORMAT)}
     )
     return empty.with_moments(structure, [zeros(*pair) for pair in keyed])
+
+
+def _scales_like(weight: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Zeros that are sharded as the weight's rows are."""
+    sharding = jax.typeof(weight).sharding if isinstance(weight, jax.core.Tracer) else getattr(weight, "sharding", None)
+    if not isinstance(sharding, jax.sharding.NamedSharding) or not any(sharding.spec):
+        return jnp.zeros(shape, jnp.float32)
+    sharding = sharding.update(spec=jax.sharding.PartitionSpec(*tuple(sharding.spec)[: len(shape) - 1]))
+    place = "out_sharding" if isinstance(weight, jax.core.Tracer) else "device"
+    return jnp.zeros(shape, jnp.float32, **{place: sharding})
 
 
 def check_format(state: Any, level: levels.Level) -> None:

@@ -126,7 +126,9 @@ def _quantize(backend: str, format: str, block: Block, straight: bool, transpose
 
     def run(x: Any, scale: Any) -> list[QTensor]:
         if backend == "portable" or not sides:
-            return [portable.quantize(jnp, x.mT if flip else x, format, block, scale) for flip in sides]
+            made = [portable.quantize(jnp, x.mT if flip else x, format, block, scale) for flip in sides]
+            # On a GPU, XLA would drop a cast to FP8 that is widened again.
+            return [QTensor(jax.lax.optimization_barrier(q.data), q.scale, block) for q in made]
         like = jax.ShapeDtypeStruct
         results = [
             QTensor(like(shape, FORMATS[format].dtype_name), like(formats.grid_shape(shape, block), "float32"), block)

@@ -22,10 +22,16 @@ def _gpu_maker() -> str:
     return "cuda" if "cuda" in jax.devices("gpu")[0].client.platform_version.lower() else "rocm"
 
 
-def choose(requested: str | None, work: Work = Work(), obstacle: str | None = None) -> backend.Choice:  # noqa: B008
+def choose(
+    requested: str | None,
+    work: Work = Work(),  # noqa: B008
+    obstacle: str | None = None,
+    per_shard: bool = False,
+) -> backend.Choice:
+    """`per_shard` says that the caller would partition a native call."""
     mesh = jax.sharding.get_abstract_mesh()
     per_device = jax.device_count() == 1 if mesh.empty else mesh.are_all_axes_manual or mesh.size == 1
-    gathers = None if per_device else "outside shard_map, a native call would gather sharded arrays"
+    gathers = None if per_device or per_shard else "outside shard_map, a native call would gather sharded arrays"
     return backend.choose(requested, platform(), work, obstacle=obstacle, drawback=gathers, trial=_trial)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fpmix._ops import native
+from fpmix._ops import native, partitioned
 from fpmix._ops.leaves import Leaves, result_dtype
 from fpmix_kernels import abi, scale_rule
 from fpmix_kernels.backend import Work
@@ -89,7 +89,8 @@ def _as_scale(name: str, value: Any) -> jax.Array:
 
 
 def _kernel(backend: str | None, arrays: Arrays, write: bool) -> Callable[..., Unscaled]:
-    name = native.choose(backend, Work("unscale" if write else "measure")).name
+    per_shard = partitioned.applies(arrays)
+    name = native.choose(backend, Work("unscale" if write else "measure"), per_shard=per_shard).name
     if name == "pallas" and any(x.dtype == jnp.float64 for x in arrays):
         native.choose(backend, obstacle="it takes no float64")
     return functools.partial(_portable, write) if name == "portable" else functools.partial(_fused, name, write)
@@ -103,7 +104,10 @@ def _portable(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _fused(backend: str, write: bool, *arguments: Any) -> Unscaled:
     if backend == "native":
-        return _native(write, *arguments)
+        kernel = functools.partial(_native, write)
+        return (
+            partitioned.unscale(kernel, write, *arguments) if partitioned.applies(arguments[0]) else kernel(*arguments)
+        )
     from fpmix_kernels.pallas.unscale import unscale
 
     return unscale(*arguments, interpret=native.pallas_interpreter())

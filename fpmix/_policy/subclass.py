@@ -43,7 +43,7 @@ def subclass(
         return _blank, (factory, base, policy), self.__getstate__()
 
     identity = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    namespace = {**members, **identity, "__reduce__": reduce, "_fpmix_base": base}
+    namespace = {**members, **identity, "__reduce__": reduce, "_fpmix_base": base, "_fpmix_policy": policy}
     return type(base)(base.__name__, (base,), namespace, **options)
 
 

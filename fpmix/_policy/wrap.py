@@ -45,6 +45,10 @@ def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
     return cast(Model, _wrap_function(model, policy))
 
 
+def policy_of(model: Any) -> Policy | None:
+    return getattr(model, "_fpmix_policy", None)
+
+
 def is_module(model: Any, package: str) -> bool:
     """Whether `model` is a `Module` of that package, which is not imported just to ask."""
     return package in sys.modules and isinstance(model, sys.modules[package].Module)
@@ -75,4 +79,5 @@ def _wrap_function(function: Callable[..., Any], policy: Policy) -> Callable[...
         names = [(path_name(keys) or "params",) for keys in weights]
         return call(policy, pure, list(weights.values()), names, warned)[0]
 
+    vars(wrapped)["_fpmix_policy"] = policy
     return wrapped

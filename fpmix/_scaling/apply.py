@@ -23,9 +23,11 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
     """
     handoff.check_transform(tx, "tx")
 
+    probe = handoff.Probe(grads)
+
     def step(norm: Any = None) -> tuple[Any, Any]:
-        message = handoff.Step(norm)
-        updates, state = handoff.update(tx, message, grads, opt_state, params, **extra_args)
+        message = handoff.Step(norm, probe.reductions)
+        updates, state = handoff.update(tx, message, probe.grads, opt_state, params, **extra_args)
         new_params = jax.tree.map(functools.partial(_add, message), params, updates, is_leaf=lambda x: x is None)
         return new_params, _trees.cast_like(state, opt_state)
 
@@ -33,9 +35,9 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
         new_params, new_state = step()
         return new_params, jax.tree.map(_emptied, new_state, is_leaf=lambda x: isinstance(x, optax.MultiStepsState))
     state = scaler_state(opt_state)
-    scaler = nesting.find_scaler(tx, grads, opt_state, params, extra_args)
-    nesting.check_downstream(scaler, opt_state, params)
-    state = scaler.check(grads, state)
+    scaler = nesting.find_scaler(tx, probe, opt_state, params, extra_args)
+    nesting.check_downstream(scaler, opt_state, params, probe.reductions)
+    state = scaler.check(probe.grads, state)
     # With the addition inside the branch, XLA updates each weight in place and keeps no updates.
     new_params, new_state = unless(state.found_inf, lambda: step(state.grad_norm), lambda: (params, opt_state))
     return new_params, _trees.replace(new_state, ScalerState, state)

@@ -7,7 +7,7 @@ only some, such as SAM, and be lost under those that take none.
 import contextvars
 import dataclasses
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -28,8 +28,26 @@ def update(tx: Any, sent: Any, /, *args: Any, **extra_args: Any) -> tuple[Any, A
         message.reset(token)
 
 
+class ReductionState(NamedTuple):
+    """The state of `reduce_gradients`, which is empty."""
+
+
+@dataclasses.dataclass
 class Probe:
     """Asks the scaler to identify itself, by raising `Found`."""
+
+    grads: Any
+    """What the scaler should be given."""
+    reductions: int = 0
+
+    def follow(self, grads: Any, reduced: Any) -> None:
+        """A reduction over devices may come ahead of the scaler, since the scale passes through it."""
+        if self.is_untouched(grads):
+            self.grads, self.reductions = reduced, self.reductions + 1
+
+    def is_untouched(self, grads: Any) -> bool:
+        given, seen = jax.tree.leaves(self.grads), jax.tree.leaves(grads)
+        return len(given) == len(seen) and all(map(operator.is_, given, seen))
 
 
 class Found(Exception):
@@ -48,6 +66,8 @@ class Step:
 
     norm: jax.Array | None = None
     """Tells the scaler that the gradients are finite, and that its state is taken care of."""
+    reductions_done: int = 0
+    """How many of the reductions to come have been made already, for the scaler to check their result."""
     _unscaling: tuple[list[Any], list[Any], Verdict] | None = None
     _weights: dict[int, tuple[Any, Any, Any]] = dataclasses.field(default_factory=dict)
 

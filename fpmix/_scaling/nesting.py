@@ -27,7 +27,7 @@ def check_unmasked(grads: Any) -> None:
         raise ValueError(_MASKED)
 
 
-def find_scaler(tx: Any, grads: Any, opt_state: Any, params: Any, extra_args: dict[str, Any]) -> Scaler:
+def find_scaler(tx: Any, probe: handoff.Probe, opt_state: Any, params: Any, extra_args: dict[str, Any]) -> Scaler:
     """The settings of the scaler in `tx`, once it is known to see all the gradients, untouched."""
     if _trees.find(_trees.find(opt_state, optax.MultiStepsState), ScalerState):
         raise ValueError(
@@ -37,10 +37,9 @@ def find_scaler(tx: Any, grads: Any, opt_state: Any, params: Any, extra_args: di
     if _trees.find(_trees.find(opt_state, optax.MaskedState), ScalerState):
         raise ValueError(_MASKED)
     try:
-        handoff.update(tx, handoff.Probe(), grads, opt_state, params, **extra_args)
+        handoff.update(tx, probe, probe.grads, opt_state, params, **extra_args)
     except handoff.Found as found:
-        given, seen = jax.tree.leaves(grads), jax.tree.leaves(found.grads)
-        if len(given) != len(seen) or any(a is not b for a, b in zip(given, seen, strict=True)):
+        if not probe.is_untouched(found.grads):
             raise ValueError(
                 "a transform ahead of the loss scaler changes the gradients while they are still scaled. "
                 f"Put the scaler first, and clip with its max_norm:\n    {_FIRST}"
@@ -52,8 +51,13 @@ def find_scaler(tx: Any, grads: Any, opt_state: Any, params: Any, extra_args: di
     )
 
 
-def check_downstream(scaler: Scaler, opt_state: Any, params: Any) -> None:
+def check_downstream(scaler: Scaler, opt_state: Any, params: Any, reductions_ahead: int = 0) -> None:
     """Checks the transforms that come after the scaler, by their state."""
+    if scaler.max_norm is not None and len(_trees.find(opt_state, handoff.ReductionState)) > reductions_ahead:
+        raise ValueError(
+            "max_norm ahead of reduce_gradients would clip the devices' own gradients, not their mean. Reduce first:\n"
+            "    tx = optax.chain(reduce_gradients(axis_name), fpmix.dynamic_scale(max_norm=1.0), optimizer)"
+        )
     if scaler.max_norm is not None and _trees.find(opt_state, optax.MultiStepsState):
         raise ValueError(
             "max_norm ahead of optax.MultiSteps would clip each microbatch, not their sum. "

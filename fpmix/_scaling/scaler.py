@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from fpmix._ops import scaling as ops
 from fpmix._ops.leaves import Leaves
 from fpmix._ops.native import varying_axes
+from fpmix._ops.partitioned import across
 from fpmix_kernels.portable import scaling as portable
 from fpmix_kernels.scale_rule import ScalerState, ScaleRule
 
@@ -61,21 +62,10 @@ def measure_everywhere(
     flags, norms = [], []
     for axes, members in ops.group_by_axes(arrays, lambda x: varying_axes(x) - apart | also).items():
         found_inf, norm = ops.measure([arrays[i] for i in members], scale)
-        if axes:
-            found_inf, norm = _across(tuple(sorted(axes, key=str)), found_inf, norm)
+        found_inf, norm = across(tuple(sorted(axes, key=str)), found_inf, norm)
         flags.append(found_inf)
         norms.append(norm)
     return portable.merge(jnp, flags, norms)
-
-
-def _across(axes: tuple[Hashable, ...], found_inf: jax.Array, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def total(x: jax.Array) -> jax.Array:
-        return jax.lax.psum(x, axes)
-
-    def largest(x: jax.Array) -> jax.Array:
-        return jax.lax.pmax(jax.lax.stop_gradient(x), axes)
-
-    return total(found_inf.astype(jnp.int32)) > 0, portable.merged_norm(jnp, norm, largest, total)
 
 
 def unless(skip: jax.Array, step: Callable[[], Any], skipped: Callable[[], Any]) -> Any:

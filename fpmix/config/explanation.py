@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fpmix.config import tables
 from fpmix.config.recipe import as_recipe, choice_for
 from fpmix_kernels.backend import Choice, Work
 
@@ -59,8 +60,7 @@ class Explanation:
             (row.operation, row.path or "-", "x".join(map(str, row.shape)), row.precision, row.rule or "-")
             for row in self.rows
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        lines = tables.aligned(table)
         if self.untouched:
             lines += ["", "Left untouched:", *(f"  {row.describe()}" for row in self.untouched)]
         return "\n".join(lines + ["", *self.notes] * bool(self.notes))

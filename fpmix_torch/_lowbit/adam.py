@@ -16,6 +16,7 @@ from fpmix_torch._lowbit import fp8_gradient
 from fpmix_torch._lowbit import state as states
 from fpmix_torch._ops import adam as kernel
 from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops import shards
 from fpmix_torch._ops.scaling import as_scalar
 from fpmix_torch._scaling import gradients
 
@@ -46,10 +47,9 @@ def check_group(group: Group, first: Group) -> None:
             raise ValueError(f"{name} is for the whole optimizer, but its groups differ in it. Give all the same.")
 
 
-def check_weight(weight: Tensor) -> None:
+def check_weight(weight: Tensor, level: levels.Level) -> None:
     formats.check_float("each parameter", weight.dtype)
-    if hasattr(weight, "device_mesh"):
-        raise TypeError("fpmix's Adam does not take DTensors. Use DDP instead of FSDP2.")
+    states.check_shards(weight, level)
 
 
 class Adam(torch.optim.Adam):
@@ -98,7 +98,7 @@ class Adam(torch.optim.Adam):
         try:
             check_group(self.param_groups[-1], self.param_groups[0])
             for weight in self.param_groups[-1]["params"]:
-                check_weight(weight)
+                check_weight(weight, levels.as_level(self.param_groups[-1]["opt_level"]))
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -161,11 +161,16 @@ class Adam(torch.optim.Adam):
                 numbers[id(weight)] = number = len(numbers)
                 if (grad := weight.grad) is not None:
                     if weight.dtype not in _FLOATS or grad.dtype not in _FLOATS:
-                        check_weight(weight)
+                        check_weight(weight, level)
                         formats.check_float("each gradient", grad.dtype)
                     if grad.layout != torch.strided or grad.shape != weight.shape or grad.device != weight.device:
                         raise TypeError(
                             f"parameter {number} needs a dense gradient of its shape. For sparse ones, use SparseAdam."
+                        )
+                    if shards.layout(grad) != shards.layout(weight):
+                        raise ValueError(
+                            f"parameter {number} and its gradient are sharded differently. First do:\n"
+                            "    p.grad = p.grad.redistribute(placements=p.placements)"
                         )
                     if (state := self.state.get(weight)) and not states.is_ready(state, weight, level):
                         states.check(state, weight, level, number)
@@ -187,7 +192,7 @@ class Adam(torch.optim.Adam):
             ]
             grad = fp8_gradient.value_of(weight.grad)
             item = Item(weight, grad, states.moments_of(state), settings[key], state["step"], flags, number)
-            by_device.setdefault(device, []).append(item)
+            by_device.setdefault(device, []).append(_own_part(item) if shards.is_distributed(weight) else item)
         return list(by_device.values())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -235,6 +240,12 @@ class AdamW(Adam, torch.optim.AdamW):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+
+
+def _own_part(item: Item) -> Item:
+    weight, grad, *arrays = map(shards.local, (item.weight, item.grad, *item.moments))
+    first = torch.full_like(item.steps_taken, levels.as_seed(shards.first_element(item.weight) % 2**32))
+    return item._replace(weight=weight, grad=grad, moments=moments.Moments(*arrays), first=first)
 
 
 def _settings(group: Group, device: torch.device) -> Tensor:

@@ -63,10 +63,19 @@ def value_of(grad: Any) -> Any:
     return grad.value if isinstance(grad, StandIn) else grad
 
 
-def store_as_fp8(weight: nn.Parameter) -> None:
-    """From now on. It does nothing if that is so already."""
+def store_as_fp8(weight: nn.Parameter, waits: bool = False) -> None:
+    """From now on. If it `waits`, a gradient stays as it is until `finish`, for DDP to read."""
     if weight.requires_grad and not is_stored_as_fp8(weight):
         _Hooks(weight)
+    for hooks in _hooks_of(weight):
+        hooks.waits = waits
+    if waits and isinstance(weight.grad, StandIn):
+        weight.grad = weight.grad.widened()
+
+
+def finish(weight: Tensor) -> None:
+    for hooks in _hooks_of(weight):
+        hooks.store(weight)
 
 
 def store_as_usual(weight: Tensor) -> None:
@@ -96,7 +105,7 @@ class _Hooks:
     """A first gradient is stored as FP8. A sum stays in the weight's type: 64 sums in e4m3 are 35% off."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.is_sum = False
+        self.is_sum = self.waits = False
         # Held weakly, or the weight and its hooks would keep each other alive.
         self._weight: Any = weakref.ref(weight)
         self.handles = weight.register_hook(self._before), weight.register_post_accumulate_grad_hook(self)
@@ -112,6 +121,10 @@ class _Hooks:
 
     @torch.compiler.disable
     def __call__(self, weight: Tensor) -> None:
+        if not self.waits:
+            self.store(weight)
+
+    def store(self, weight: Tensor) -> None:
         grad = weight.grad
-        if grad is not None and not (self.is_sum or grad.is_sparse or grad.requires_grad):
+        if type(grad) is Tensor and not (self.is_sum or grad.is_sparse or grad.requires_grad):
             weight.grad = StandIn.of(grad)

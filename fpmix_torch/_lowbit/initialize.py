@@ -9,10 +9,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fpmix.config import Policy, Recipe, levels
 from fpmix_kernels import moments
-from fpmix_torch._lowbit import adam, fp8_gradient
+from fpmix_torch._lowbit import adam, fp8_gradient, fp8_training
 from fpmix_torch._lowbit import state as states
+from fpmix_torch._ops import shards
 from fpmix_torch._policy.mode import DTYPES
-from fpmix_torch._policy.wrap import cast_parameter, check, foreign_parameters, wrap
+from fpmix_torch._policy.wrap import cast_parameter, check, check_casts, foreign_parameters, wrap
 
 _CONVERSIONS = {
     torch.optim.Adam: adam.Adam,
@@ -53,19 +54,36 @@ def initialize(
     groups = _checked_groups(optimizer, opt_level)
 
     trained = {weight for group in groups for weight in group["params"]}
-    foreign = foreign_parameters(model)
-    wrap(model, policy)
-    as_fp8 = {}
+    foreign, large, dtypes, as_fp8 = foreign_parameters(model), narrowable(model), {}, {}
     for name, weight in model.named_parameters():
         # Another optimizer would round a 16-bit weight to nearest, and lose small updates.
         if weight.is_floating_point() and weight not in foreign and (weight in trained or not weight.requires_grad):
-            # What a parametrisation computes from its original was not written for 16 bits.
-            keep = master_weights or "parametrizations" in name.split(".") or name.endswith(("weight_v", "weight_orig"))
-            cast_parameter(weight, DTYPES[levels.weight_precision(level, weight.shape, keep)])
-            fp8_gradient.store_as_usual(weight)
+            # FSDP2 takes one type in each group.
+            narrow = (name in large or shards.is_distributed(weight)) and not master_weights
+            dtypes[weight] = DTYPES[level.weight if narrow else "fp32"]
             as_fp8[name] = grads == "fp8" and moments.is_large(weight.shape)
-    _set_fp8_gradients(model, as_fp8)
+    check_casts(model, dtypes)
+    if grads == "fp8" and any(map(shards.is_distributed, dtypes)):
+        raise ValueError(fp8_training.NOT_SHARDED)
+
+    wrap(model, policy)
+    for weight, dtype in dtypes.items():
+        cast_parameter(weight, dtype)
+        fp8_gradient.store_as_usual(weight)
+    fp8_training.set_up(model, as_fp8)
     return model, _convert(optimizer, groups, level)
+
+
+def narrowable(model: nn.Module) -> set[str]:
+    """The names of the weights that a level above O0 keeps in 16 bits."""
+    foreign = foreign_parameters(model)
+    return {
+        name
+        for name, weight in model.named_parameters()
+        if weight.is_floating_point() and moments.is_large(weight.shape) and weight not in foreign
+        # What a parametrisation computes from its original was not written for 16 bits.
+        if not ("parametrizations" in name.split(".") or name.endswith(("weight_v", "weight_orig")))
+    }
 
 
 def _checked_groups(optimizer: Any, opt_level: str) -> list[dict[str, Any]]:
@@ -82,7 +100,7 @@ def _checked_groups(optimizer: Any, opt_level: str) -> list[dict[str, Any]]:
     for group in groups:
         adam.check_group(group, groups[0])
     for number, weight in enumerate(weight for group in groups for weight in group["params"]):
-        adam.check_weight(weight)
+        adam.check_weight(weight, levels.as_level(opt_level))
         if optimizer.state.get(weight):
             states.check_convertible(optimizer.state[weight], weight, number)
     return groups
@@ -109,32 +127,3 @@ def _convert(optimizer: Any, groups: list[dict[str, Any]], level: levels.Level) 
 def _scheduled_step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     optimizer._opt_called = True
     return type(optimizer).step(optimizer, *args, **kwargs)
-
-
-def _set_fp8_gradients(model: nn.Module, as_fp8: dict[str, bool]) -> None:
-    """The weights that `as_fp8` does not name stay as an earlier call left them."""
-    for key, hook in list(model._forward_pre_hooks.items()):
-        if isinstance(hook, _Fp8Gradients):
-            as_fp8 = dict.fromkeys(hook.names, True) | as_fp8
-            del model._forward_pre_hooks[key]
-    if names := [name for name, wanted in as_fp8.items() if wanted]:
-        model.register_forward_pre_hook(hook := _Fp8Gradients(names))
-        hook.attach(model)
-
-
-class _Fp8Gradients:
-    """Runs before each forward, since a copied or thawed weight has no hooks of its own yet."""
-
-    def __init__(self, names: list[str]) -> None:
-        self.names = frozenset(names)
-
-    def __call__(self, model: nn.Module, _: Any) -> None:
-        if DistributedDataParallel._active_ddp_module is not None:
-            raise RuntimeError("DDP cannot reduce FP8 gradients, so its ranks would drift apart. Use grads='bf16'.")
-        if not torch.compiler.is_compiling():
-            self.attach(model)
-
-    def attach(self, model: nn.Module) -> None:
-        for name, weight in model.named_parameters():
-            if name in self.names and isinstance(weight, nn.Parameter):
-                fp8_gradient.store_as_fp8(weight)

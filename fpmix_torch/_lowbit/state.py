@@ -1,6 +1,7 @@
 """One parameter's entry in an Adam's `state`: making it, checking it, and converting it."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from fpmix_kernels.formats import dtype_name
 from fpmix_kernels.moments import Moments
 from fpmix_kernels.portable import adam as portable
 from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops import shards
 
 # Float32 moments have torch's names. Codes have others, so that torch's Adam cannot take them for moments.
 _FLOAT_KEYS = ("exp_avg", "exp_avg_sq")
@@ -37,13 +39,44 @@ def _layout(shape: tuple[int, ...], level: levels.Level) -> dict[str, Any]:
     return _as_state(((), torch.int32), arrays)
 
 
+def check_shards(weight: Any, level: levels.Level) -> None:
+    """A block that shares a scale must lie on one rank."""
+    if shards.is_distributed(weight) and levels.v_dtype(level, weight.shape) != "float32":
+        leading, axes = moments.leading_axes(weight.shape), {p.dim for p in weight.placements if not p.is_replicate()}
+        whole, part = (math.prod(x.shape[leading:]) for x in (weight, shards.local(weight)))
+        if max(axes, default=0) > leading or (leading in axes and (not part or whole % part or part % moments.BLOCK)):
+            raise ValueError(
+                f"a parameter of shape {tuple(weight.shape)} is sharded within its rows' blocks of {moments.BLOCK} "
+                "values. Shard its first axis, or give it a group with opt_level='O1'."
+            )
+
+
 def initial(weight: Tensor, level: levels.Level) -> State:
-    return {key: weight.new_zeros(shape, dtype=dtype) for key, (shape, dtype) in _layout(weight.shape, level).items()}
+    part, v_dtype = shards.local(weight), levels.v_dtype(level, weight.shape)
+    arrays = moments.layout(part.shape, v_dtype, moments.leading_axes(weight.shape))
+    zeros = [x and part.new_zeros(x[0], dtype=getattr(torch, x[1])) for x in arrays]
+    return _joined(part.new_zeros((), dtype=torch.int32), zeros, weight)
+
+
+def _joined(step: Tensor, parts: Any, weight: Tensor) -> State:
+    """The state from this rank's part of each array."""
+    wholes = moments.layout(weight.shape, dtype_name(parts[1].dtype))
+    arrays = [whole and shards.joined(x, weight, whole[0]) for x, whole in zip(parts, wholes, strict=True)]
+    return _as_state(step, arrays)
+
+
+def _parts(state: Mapping[str, Any], weight: Tensor) -> Moments:
+    return Moments(*[x if x is None else shards.part_of(x, weight).to(weight.device) for x in moments_of(state)])
+
+
+def _copied(step: Any, parts: Moments, weight: Tensor) -> State:
+    step = torch.as_tensor(step).to(weight.device, torch.int32, copy=True)
+    return _joined(step, [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in parts], weight)
 
 
 def is_ready(state: Mapping[str, Any], weight: Tensor, level: levels.Level) -> bool:
     """Whether the kernel can take `state` as it is."""
-    device = weight.device
+    device, layout = weight.device, shards.layout(weight)
     for key, (shape, dtype) in _layout(weight.shape, level).items():
         x = state.get(key)
         if (
@@ -52,6 +85,7 @@ def is_ready(state: Mapping[str, Any], weight: Tensor, level: levels.Level) -> b
             or x.shape != shape
             or x.device != device
             or not x.is_contiguous()
+            or (layout is not None and key != "step" and shards.layout(x) != layout)
         ):
             return False
     return True
@@ -69,8 +103,8 @@ def check(state: Mapping[str, Any], weight: Tensor, level: levels.Level, number:
 
 
 def placed(state: Mapping[str, Any], weight: Tensor) -> State:
-    """A copy, contiguous and on the weight's device."""
-    return {key: x.to(weight.device, memory_format=torch.contiguous_format, copy=True) for key, x in state.items()}
+    """A copy, contiguous, and on the weight's device and ranks."""
+    return _copied(state["step"], _parts(state, weight), weight)
 
 
 def check_convertible(state: Mapping[str, Any], weight: Tensor, number: int) -> None:
@@ -85,10 +119,8 @@ def check_convertible(state: Mapping[str, Any], weight: Tensor, number: int) -> 
 
 
 def converted(state: Mapping[str, Any], weight: Tensor, level: levels.Level) -> State:
-    step = torch.as_tensor(state["step"]).to(weight.device, torch.int32, copy=True)
-    found = Moments(*[x if x is None else x.to(weight.device) for x in moments_of(state)])
-    v_dtype = levels.v_dtype(level, weight.shape)
+    found, v_dtype = _parts(state, weight), levels.v_dtype(level, weight.shape)
     if found.v_scale is None or dtype_name(found.v.dtype) != v_dtype:
         m, v = portable.decode(xp, found)
-        found = portable.encode(xp, m.float(), v.float(), v_dtype)
-    return placed(_as_state(step, found), weight)
+        found = portable.encode(xp, m.float(), v.float(), v_dtype, moments.leading_axes(weight.shape))
+    return _copied(state["step"], found, weight)

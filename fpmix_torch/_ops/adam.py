@@ -47,13 +47,13 @@ def _is_contiguous(item: Item) -> bool:
 
 def _native(items: Sequence[Item], verdict: Verdict, seed: Tensor) -> None:
     table = array.array("q")  # rows of `fpmix_adam_item`
-    for weight, grad, moments, settings, steps_taken, flags, number in items:
+    for weight, grad, moments, settings, steps_taken, flags, number, first in items:
         grad, grad_scale = (grad.data, grad.scale) if isinstance(grad, QTensor) else (grad, None)
         table.extend(
             [0 if x is None else x.data_ptr() for x in (weight, *moments, grad, grad_scale, settings, steps_taken)]
         )
-        table.extend(
-            (*as_rows(weight.shape), _TYPES[weight.dtype], _TYPES[grad.dtype], _TYPES[moments.v.dtype], flags, number)
-        )
+        rows = as_rows(weight.shape, None if moments.v_scale is None else moments.v_scale.shape)
+        table.extend((*rows, _TYPES[weight.dtype], _TYPES[grad.dtype], _TYPES[moments.v.dtype], flags, number))
+        table.append(0 if first is None else first.data_ptr())
     scalars = (x.data_ptr() for x in (*verdict[:3], seed))
     native.run("adam", seed.device, table.buffer_info()[0], len(items), *scalars)

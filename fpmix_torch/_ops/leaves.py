@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fpmix_torch._ops import shards
 from fpmix_torch._ops.native import TYPES
-
-_PLAIN = (Tensor, nn.Parameter)
 
 
 class Leaves:
-    """`tensors` holds views of a tree's floating-point values; `None` and integers are left out."""
+    """`tensors` holds views of a tree's floating-point values; `None` and integers are left out.
+
+    Of a DTensor it holds this rank's part, and `spreads` says who has the rest.
+    """
 
     def __init__(self, tree: Any, argument: str = "grads") -> None:
         self.tree = tree = list(tree) if isinstance(tree, Iterator) else tree
@@ -26,10 +28,13 @@ class Leaves:
         if self._simple:
             self.leaves = self.tensors = tree
             self.positions: Sequence[int] = range(len(tree))
+            self.spreads: list[shards.Spread | None] = []
             return
         self.leaves, self._structure = pytree.tree_flatten(tree)
         self.positions = [i for i, x in enumerate(self.leaves) if _is_gradient(x, f"{argument}[{i}]")]
-        self._sources = [_canonical(self.leaves[i]) for i in self.positions]
+        self.spreads = [shards.spread(self.leaves[i]) for i in self.positions]
+        self._parts = [shards.local(self.leaves[i]) for i in self.positions]
+        self._sources = [_canonical(x) for x in self._parts]
         self.tensors = [_values(x) for x in self._sources]
 
     def rebuild(self, tensors: list[Tensor]) -> Any:
@@ -44,15 +49,15 @@ class Leaves:
                 values = torch.sparse_coo_tensor(
                     source.indices(), values, source.shape, is_coalesced=True, check_invariants=False
                 )
-            leaves[position] = values
+            leaves[position] = shards.joined(values, leaves[position])
         return pytree.tree_unflatten(leaves, self._structure)
 
     def commit(self) -> None:
         """Passes writes to `tensors` on to those leaves that they are no views of."""
         if not self._simple:
-            for position, source in zip(self.positions, self._sources, strict=True):
-                if source is not self.leaves[position]:
-                    self.leaves[position].copy_(source)
+            for part, source in zip(self._parts, self._sources, strict=True):
+                if source is not part:
+                    part.copy_(source)
 
     def matching(self, tree: Any, argument: str) -> "Leaves":
         """The leaves of `add_to` or `out`, once they are known to fit these."""
@@ -69,7 +74,7 @@ class Leaves:
             if _signature(grad, mine) != _signature(given, theirs):
                 raise ValueError(
                     f"{argument}[{i}] is {_describe(given)}, but its gradient is {_describe(grad)}. "
-                    "Give it the gradient's shape, device and unscaled dtype."
+                    "Give it the gradient's shape, device, sharding and unscaled dtype."
                 )
         return other
 
@@ -81,7 +86,7 @@ def _keys(tree: Any) -> Any:
 
 
 def _signature(leaf: Tensor, values: Tensor) -> tuple[Any, ...]:
-    return leaf.shape, leaf.device, leaf.is_complex(), values.dtype == torch.float64
+    return leaf.shape, leaf.device, leaf.is_complex(), values.dtype == torch.float64, shards.layout(leaf)
 
 
 def _describe(x: Tensor) -> str:
@@ -99,8 +104,6 @@ def _is_gradient(x: Any, name: str) -> bool:
         raise TypeError(f"{name} has dtype {x.dtype}. Cast it to float32, float16 or bfloat16.")
     if x.layout not in (torch.strided, torch.sparse_coo):
         raise TypeError(f"{name} has layout {x.layout}. Convert it with to_dense() or to_sparse_coo().")
-    if type(x) not in _PLAIN and hasattr(x, "device_mesh"):
-        raise TypeError(f"{name} is a DTensor, whose ranks fpmix would not keep in step. Use DDP instead of FSDP2.")
     return True
 
 

@@ -10,6 +10,7 @@ from torch import (
     bool,
     broadcast_to,
     clip,
+    concatenate,
     constant_pad_nd,
     copysign,
     dtype,

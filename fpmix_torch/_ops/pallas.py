@@ -15,7 +15,9 @@ def _to_jax(x: Tensor) -> Any:
 
     # As integers, which every version of DLPack knows. Both sides order their streams as they hand over.
     raw = x.detach().contiguous().view(torch.uint8) if x.itemsize == 1 else x.detach().contiguous()
-    return jax.dlpack.from_dlpack(raw.clone() if raw.data_ptr() % 64 else raw).view(dtype_name(x.dtype))
+    # torch exports only from the current device.
+    with torch.cuda.device_of(x):
+        return jax.dlpack.from_dlpack(raw.clone() if raw.data_ptr() % 64 else raw).view(dtype_name(x.dtype))
 
 
 def _to_torch(x: Any) -> Tensor:

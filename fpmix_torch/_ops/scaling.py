@@ -153,19 +153,27 @@ def as_scale(name: str, value: Any, device: torch.device) -> Tensor:
 def _on_each_device(
     run: Callable[..., Any], leaves: Leaves, scale: Any, add_to: Any, add_scale: Any
 ) -> tuple[Tensor, Tensor]:
-    """Calls `run(positions, grads, scale, add_to, add_scale)` per device, and merges what it returns."""
+    """Calls `run(positions, grads, scale, add_to, add_scale)` per device, and merges what it returns.
+
+    Where the gradients are shards, the merge takes in the other ranks.
+    """
     scale_rule.check_add_scale(add_to, add_scale)
     grads = leaves.tensors
     addends = [] if add_to is None else leaves.matching(add_to, "add_to").tensors
-    groups: dict[torch.device, Any] = {}
-    if all([g.is_cpu for g in grads]):
-        groups[scale.device if not grads and isinstance(scale, Tensor) else torch.device("cpu")] = range(len(grads))
+    groups: dict[Any, Any] = {}
+    if all([g.is_cpu for g in grads]) and not any(leaves.spreads):
+        device = scale.device if not grads and isinstance(scale, Tensor) else torch.device("cpu")
+        groups[device, None] = range(len(grads))
     else:
         for i, grad in enumerate(grads):
-            groups.setdefault(grad.device, []).append(i)
+            groups.setdefault((grad.device, leaves.spreads[i] if leaves.spreads else None), []).append(i)
     verdicts = []
-    for device, members in groups.items():
+    for (device, spread), members in groups.items():
         scales = as_scale("scale", scale, device), as_scale("add_scale", add_scale, device)
         chosen = [[xs[i] for i in members] if xs and len(groups) > 1 else xs for xs in (grads, addends)]
-        verdicts.append(run(members, chosen[0], scales[0], chosen[1], scales[1]))
+        found_inf, norm = run(members, chosen[0], scales[0], chosen[1], scales[1])
+        if spread is not None:
+            flags, norms = spread.gathered(torch.stack([found_inf.float(), norm.detach()])).T
+            found_inf, norm = portable.merge(xp, (flags != 0).unbind(), norms.unbind())
+        verdicts.append((found_inf, norm))
     return merge(verdicts)

@@ -8,6 +8,7 @@ from torch import nn
 from fpmix.config import Policy, Recipe
 from fpmix.config.casting import cast_tensors
 from fpmix.config.rules import check_rules
+from fpmix_torch._ops import shards
 from fpmix_torch._policy import functions, marks
 from fpmix_torch._policy.mode import DTYPES, Wrapping, active_mode, entered
 
@@ -31,11 +32,19 @@ def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
     return model
 
 
+def policy_of(model: nn.Module) -> Policy | None:
+    forward = vars(model).get("forward")
+    return forward.wrapping.policy if isinstance(forward, Forward) else None
+
+
 def cast_parameter(parameter: nn.Parameter, dtype: torch.dtype) -> None:
     """In place, so that optimizers and ties keep it."""
     if parameter.dtype != dtype:
         grad, parameter.grad = parameter.grad, None
-        parameter.data = parameter.data.to(dtype)
+        if shards.is_distributed(parameter):
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad))
+        else:
+            parameter.data = parameter.data.to(dtype)
         parameter.grad = None if grad is None else grad.to(dtype)
 
 
@@ -56,7 +65,19 @@ def check(model: Any, policy: Policy | Recipe | str) -> Policy:
         raise TypeError("a policy cannot reach into TorchScript. Wrap the original module instead.")
     policy = Policy.parse(policy)
     check_rules(policy.rules, [name for name, _ in model.named_parameters(remove_duplicate=False)])
+    if policy.param is not None:
+        check_casts(model, {p: DTYPES[policy.param] for p in model.parameters() if p.is_floating_point()})
     return policy
+
+
+def check_casts(model: nn.Module, dtypes: dict[nn.Parameter, torch.dtype]) -> None:
+    if all(p.dtype == dtype for p, dtype in dtypes.items()):
+        return
+    if "_fpmix_plan" in vars(model):
+        raise ValueError("shard has fixed the weights' types. Give plan the same opt_level and master_weights.")
+    states = [module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state")]  # type: ignore[operator]
+    if any(state._is_root is not None for state in states):
+        raise ValueError("FSDP2 has fixed the weights' types. Set the model up before its first forward.")
 
 
 def install(model: nn.Module, policy: Policy) -> Wrapping:

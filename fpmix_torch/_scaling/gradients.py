@@ -11,7 +11,7 @@ from fpmix_kernels import scale_rule
 from fpmix_kernels.formats import QTensor
 from fpmix_kernels.portable import scaling as portable
 from fpmix_torch._lowbit.fp8_gradient import value_of
-from fpmix_torch._ops import fp8, layout
+from fpmix_torch._ops import fp8, layout, shards
 from fpmix_torch._ops import namespace as xp
 from fpmix_torch._ops import scaling as ops
 
@@ -49,11 +49,11 @@ def clip_(params: list[Tensor], found_inf: Tensor, norm: Tensor, max_norm: float
         return
     by_device: dict[torch.device, dict[int, Tensor]] = {}
     for p in params:
-        grad = value_of(p.grad)
+        grad = shards.local(value_of(p.grad))
         if isinstance(grad, QTensor):
             grad = grad.scale  # So the codes are not rounded again.
         elif grad is not None and not grad.is_sparse and layout.is_expanded(grad):
-            p.grad = grad = grad.contiguous()
+            p.grad = shards.joined(grad := grad.contiguous(), p.grad)
         if grad is not None:
             by_device.setdefault(grad.device, {})[id(grad)] = grad
     for device, grads in by_device.items():
@@ -78,17 +78,22 @@ def clip_grad_norm_(
     params = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
     grads = of(params)
     found_inf, norm = measure(grads)
-    if order != 2 and (parts := [_p_norm(g, order).to(norm) for g in grads if _values(g).numel()]):
-        norm = portable.p_norm(xp, torch.stack(parts), order)
+    if order != 2 and grads:
+        norm = _p_norm(grads, order, norm)
     if error_if_nonfinite and (found_inf or not norm.isfinite()):
         raise RuntimeError("the gradients' norm is non-finite. To leave them unclipped, drop error_if_nonfinite.")
     clip_(params, found_inf, norm, max_norm)
     return norm
 
 
-def _values(grad: Any) -> Tensor:
-    return grad.data if isinstance(grad, QTensor) else grad.coalesce().values() if grad.is_sparse else grad
-
-
-def _p_norm(grad: Any, order: float) -> Tensor:
-    return portable.p_norm(xp, fp8.dequantize(grad) if isinstance(grad, QTensor) else _values(grad), order)
+def _p_norm(grads: list[Any], order: float, like: Tensor) -> Tensor:
+    parts: dict[shards.Spread | None, list[Tensor]] = {}
+    for grad in grads:
+        x = fp8.dequantize(grad) if isinstance(grad, QTensor) else shards.local(grad)
+        x = x.coalesce().values() if x.is_sparse else x
+        norm = portable.p_norm(xp, x, order).to(like) if x.numel() else torch.zeros_like(like)
+        parts.setdefault(shards.spread(grad), []).append(norm)
+    rows = [
+        torch.stack(norms) if spread is None else spread.gathered(torch.stack(norms)) for spread, norms in parts.items()
+    ]
+    return portable.p_norm(xp, torch.cat([row.flatten() for row in rows]), order)

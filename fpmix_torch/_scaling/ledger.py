@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fpmix_torch._lowbit.fp8_gradient import StandIn
 from fpmix_torch._ops import scaling as ops
+from fpmix_torch._ops.shards import local
 from fpmix_torch._scaling import gradients
 
 
@@ -74,7 +75,7 @@ class Ledger:
         """Notes the entry's gradients as they now are, to tell later whether backward has added to them."""
         entry.backwards = self.backwards
         grads = [p.grad for p in entry.params]
-        entry.stamps = [None if g is None else (weakref.ref(g), g._version) for g in grads]
+        entry.stamps = [None if g is None else (weakref.ref(g), local(g)._version) for g in grads]
 
     def _already_unscaled(self, params: list[Tensor]) -> dict[Tensor, Entry]:
         wanted = set(params)
@@ -82,7 +83,7 @@ class Ledger:
         for entry in self.entries.values():
             for p, stamp in zip(entry.params, entry.stamps, strict=False):
                 if entry.unscaled and p in wanted and p.grad is not None:
-                    untouched = stamp is not None and stamp[0]() is p.grad and stamp[1] == p.grad._version
+                    untouched = stamp is not None and stamp[0]() is p.grad and stamp[1] == local(p.grad)._version
                     if untouched or entry.backwards == self.backwards:
                         done[p] = entry
         return done

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fpmix.config import scaler_dict
 from fpmix_kernels import scale_rule
+from fpmix_torch._ops.shards import local
 from fpmix_torch._scaling.grad_scaler import GradScaler
 from fpmix_torch._scaling.ledger import parameters
 from fpmix_torch._scaling.masters import Masters
@@ -19,7 +20,7 @@ def _forwarded(name: str) -> Any:
 
 
 def _is_set(grad: Tensor | None) -> bool:
-    return grad is not None and bool(grad.any())
+    return grad is not None and bool(local(grad).any())
 
 
 class ScaledOptimizer(torch.optim.Optimizer):
@@ -96,7 +97,7 @@ class ScaledOptimizer(torch.optim.Optimizer):
         self.unscale_grad()
         for p in parameters(self):
             if p.grad is not None:
-                (p.grad._values() if p.grad.is_sparse else p.grad.detach()).clamp_(-clip_value, clip_value)
+                (p.grad._values() if p.grad.is_sparse else local(p.grad.detach())).clamp_(-clip_value, clip_value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps unless a gradient is non-finite, then updates the scale.

@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
-VERSION = 4
+VERSION = 5
 NORM_WORKSPACE = 8448
 
 NONE, F32, F16, BF16, F64, E4M3, E5M2, U8, I16 = range(9)

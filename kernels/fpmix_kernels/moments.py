@@ -44,6 +44,8 @@ class Item(NamedTuple):
     flags: int
     number: int
     """The parameter's position, which seeds its rounding."""
+    first: Any = None
+    """Of a shard, an int32 scalar: the number of its first value in the whole parameter."""
 
 
 class Verdict(NamedTuple):

@@ -83,7 +83,7 @@ def _unscale(probe: Probe, _: Work, backend: str) -> Results:
     grads = [_uneven(0, 37, 201).astype(np.float16), _uneven(1, 1, 5)]
     for poison in (0, np.inf):
         grads[1][0, 3] = poison
-        arrays, found_inf, norm = probe.ops.unscale(list(map(probe.array, grads)), 3.0, backend=backend)
+        arrays, found_inf, norm = probe.ops.unscale(list(map(probe.array, grads)), 4.0, backend=backend)
         yield from ((x, 0) for x in (*arrays, found_inf))
         if not poison:
             yield norm, 1e-5

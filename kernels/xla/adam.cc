@@ -15,9 +15,10 @@ using Integer = ffi::BufferR0<ffi::S32>;
 // gradients, then what `state` takes over: each parameter's weight, v and m, and any scales of m and v.
 ffi::Error adam(Site site, Workspace workspace, ffi::Span<const int64_t> layout, ffi::BufferR1<ffi::F32> settings,
                 Integer steps_taken, Scalar scale, Scalar factor, ffi::BufferR0<ffi::PRED> found_inf, Integer seed,
-                ffi::RemainingArgs inputs, ffi::RemainingRets state) {
+                ffi::BufferR1<ffi::S32> firsts, ffi::RemainingArgs inputs, ffi::RemainingRets state) {
   std::vector<fpmix_adam_item> items(layout.size() / 4);
   bool fits = settings.element_count() == FPMIX_SETTINGS && inputs.size() == items.size() + state.size();
+  fits = fits && firsts.element_count() == items.size();
   size_t taken = 0;
   // The next array of the state, which must have this many elements, and this many bytes in each if `bytes`.
   const auto next = [&](int64_t size, int64_t bytes, int64_t* type = nullptr) -> void* {
@@ -32,7 +33,7 @@ ffi::Error adam(Site site, Workspace workspace, ffi::Span<const int64_t> layout,
   for (size_t i = 0; i < items.size() && fits; ++i) {
     fpmix_adam_item& item = items[i];
     item.rows = layout[4 * i], item.columns = layout[4 * i + 1], item.flags = layout[4 * i + 2], item.index = layout[4 * i + 3];
-    item.settings = settings.typed_data(), item.steps_taken = steps_taken.typed_data();
+    item.settings = settings.typed_data(), item.steps_taken = steps_taken.typed_data(), item.first = firsts.typed_data() + i;
     const int64_t size = item.rows * item.columns, blocks = item.rows * divide_up(item.columns, kAdamBlock);
     const ffi::AnyBuffer grad = inputs.get<ffi::AnyBuffer>(i).value();
     item.grad = grad.untyped_data(), item.grad_type = type_of(grad);
@@ -56,6 +57,7 @@ ffi::Error adam(Site site, Workspace workspace, ffi::Span<const int64_t> layout,
 FPMIX_XLA_HANDLER(fpmix_xla_adam, adam,
                   bind().Attr<ffi::Span<const int64_t>>("layout")
                       .Arg<ffi::BufferR1<ffi::F32>>().Arg<Integer>().Arg<Scalar>().Arg<Scalar>()
-                      .Arg<ffi::BufferR0<ffi::PRED>>().Arg<Integer>().RemainingArgs().RemainingRets());
+                      .Arg<ffi::BufferR0<ffi::PRED>>().Arg<Integer>().Arg<ffi::BufferR1<ffi::S32>>()
+                      .RemainingArgs().RemainingRets());
 
 }  // namespace fpmix

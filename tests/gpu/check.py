@@ -65,13 +65,20 @@ def attempt(name, command, limit, environment):
             verdict = "FAILED" if process.wait(limit) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "FAILED: out of time"
+            # So that pytest reports what it has.
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         log.seek(0)
+        output = log.read()
+        if verdict == "passed" and "x MISSED" in output:
+            verdict = f"MISSED {output.count('x MISSED')} of its targets"
         print(f"{name}: {verdict}", flush=True)
-        return Result(name, verdict, time.monotonic() - start, log.read()[-30_000:])
+        return Result(name, verdict, time.monotonic() - start, output[-30_000:])
 
 
 def steps(device, folder):

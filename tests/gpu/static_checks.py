@@ -90,6 +90,14 @@ def test_a_whole_fp8_step_compiles_with_our_calls_and_gathers_nothing(h100s, cou
     assert "all-gather" not in text and ("all-reduce" in text) == (count > 1)
 
 
+def test_the_portable_cast_is_not_optimised_away(h100s):
+    def round_trip(x):
+        return fpmix.ops.dequantize(fpmix.ops.quantize(x, "e4m3", backend="portable"), backend="portable")
+
+    x = jax.ShapeDtypeStruct((256, 256), jnp.float32)
+    assert "f8e4m3fn[256,256]" in compiled(round_trip, h100s(1), (P(),), x).as_text()
+
+
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])
 def test_the_pallas_product_compiles(h100s, format):
     def product(a, b):

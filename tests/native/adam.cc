@@ -14,7 +14,7 @@ static void step_ones(int64_t rows, int64_t columns, int64_t weight_type, int64_
   const int32_t steps = 0, seed = 0;
   const float one = 1;
   fpmix_adam_item item{weight.data(), m.data(), v.data(), m_scale.data(), v_scale.data(), grad.data(), grad_scale.data(),
-                       settings.data(), &steps, rows, columns, weight_type, grad_type, v_type, 0, 0};
+                       settings.data(), &steps, rows, columns, weight_type, grad_type, v_type, 0, 0, nullptr};
   for (uint8_t found_inf : {1, 0}) {
     CHECK(weight == ones(weight_type, size));
     CHECK(!fpmix_adam(&item, 1, &one, &one, &found_inf, &seed, &context));

@@ -6,6 +6,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from fpmix import ScalerState, ScaleRule, ops
+from fpmix_kernels.portable.scaling import rounded_exactly
 from support import assert_close, assert_same_bits, normal, python, unscaled
 
 DTYPES = [np.float32, np.float16, jnp.bfloat16]
@@ -137,3 +138,17 @@ print("fpmix_unscale" in c.as_text(), c.memory_analysis().temp_size_in_bytes < 1
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(jnp.ones(2))
+
+
+def test_no_values_have_a_norm_of_zero(kernel_or_pallas):
+    for tree in ([], [jnp.zeros(0)], [jnp.ones(3, int)]):
+        assert [float(x) for x in ops.unscale(tree, 2.0)[1:]] == [0, 0]
+
+
+@pytest.mark.parametrize("off", range(-2, 3))
+def test_a_rough_reciprocal_is_rounded_exactly(off):
+    x = np.concatenate(
+        [np.exp(10 * normal(0, 10_000)), (np.arange(-9, 9, dtype=np.int32) + (127 << 23)).view(np.float32)]
+    )
+    rough = ((1 / x).view(np.int32) + off).view(np.float32)
+    assert_same_bits(jax.jit(rounded_exactly, static_argnums=0)(jnp, x, rough), 1 / x)

@@ -228,12 +228,12 @@ def test_a_copy_stores_fp8_too_and_a_second_initialize_can_stop_it():
     optimizer.step()
 
 
-def test_ddp_refuses_fp8_gradients(tmp_path):
+def test_ddp_without_the_hook_refuses_fp8_gradients(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         (model, _), (twin, _) = both()
         backward(replica := nn.parallel.DistributedDataParallel(twin))
-        with pytest.raises(RuntimeError, match="DDP cannot reduce FP8"):
+        with pytest.raises(RuntimeError, match="register_comm_hook"):
             nn.parallel.DistributedDataParallel(model)(X)
         with pytest.raises(ValueError, match="initialize first"):
             initialize(replica)

@@ -1,8 +1,10 @@
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ranks import free_port
 from support import ROOT, run
 
 
@@ -19,3 +21,20 @@ def test_the_demo_learns_a_users_text(tmp_path):
     losses = [float(x) for x in re.findall(r"held-out loss (\S+)", output)]
     assert len(losses) == 6 and max(losses) < 4 and output.count("native back end") == 2
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_torchrun_example_learns_and_resumes(tmp_path):
+    launch = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+    script = "--master-addr=127.0.0.1", ROOT / "examples" / "train_sharded_torch.py", "--checkpoint", tmp_path
+    outputs = [run(*launch, *script, "--epochs", n, GLOO_SOCKET_IFNAME="lo").stdout for n in (2, 3)]
+    first, second = (re.findall(r"epoch (\d): loss (\S+)", output) for output in outputs)
+    assert [epoch for epoch, _ in first + second] == list("012") and float(second[0][1]) < float(first[0][1]) / 2
+
+
+def test_the_jax_example_learns_on_two_processes(tmp_path):
+    script = sys.executable, ROOT / "examples" / "train_sharded_jax.py", "--checkpoint", tmp_path, "--processes", 2
+    script += "--coordinator", f"127.0.0.1:{free_port()}"
+    with ThreadPoolExecutor(2) as pool:
+        output, _ = pool.map(lambda rank: run(*script, "--rank", rank).stdout, range(2))
+    losses = [float(x) for x in re.findall(r"loss (\S+)", output)]
+    assert "each of 2 devices" in output and losses[-1] < losses[0] / 2 and (tmp_path / "fpmix.json").exists()

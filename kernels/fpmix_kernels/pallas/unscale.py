@@ -17,7 +17,7 @@ _LANES, _MOST_ROWS = 128, 1024
 def unscale(grads: list[Any], add_to: list[Any] | None, scale: Any, add_scale: Any, *, interpret: Any) -> Any:
     """The results, their overflow flag and their norm."""
     inverses = portable.inverse_scale(jnp, jnp.stack([scale, add_scale]))
-    results, roots, units = [], [jnp.zeros(1, jnp.float32)], [jnp.ones(1, jnp.float32)]
+    results, roots, units = [], [], []
     for inputs in zip(grads, *([] if add_to is None else [add_to]), strict=True):
         if inputs[0].size == 0:
             results.append(jnp.zeros_like(inputs[0], jnp.float32))
@@ -26,6 +26,8 @@ def unscale(grads: list[Any], add_to: list[Any] | None, scale: Any, add_scale: A
         results.append(result)
         roots.append(root)
         units.append(unit)
+    if not roots:
+        return results, jnp.bool(False), jnp.float32(0)
     root, unit = jnp.concatenate(roots), jnp.concatenate(units)
     return results, ~jnp.isfinite(root).all(), portable.merged_norm(jnp, root * unit, jnp.max, jnp.sum)
 

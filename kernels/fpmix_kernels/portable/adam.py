@@ -46,7 +46,7 @@ def step(xp: Any, item: Item, verdict: Verdict, seed: Array) -> tuple[Array, Mom
 
     moments = Moments(m, v)
     if item.moments.v_scale is not None or item.weight.dtype != xp.float32:
-        noise = rounding.noise_of(xp, weight, seed, count, item.number)
+        noise = rounding.noise_of(xp, weight, seed, count, item.number, item.first)
         weight = rounding.rounded_at_random(xp, weight, item.weight.dtype, noise)
         if item.moments.v_scale is not None:
             moments = encode(xp, m, v, dtype_name(item.moments.v.dtype), item.moments.v_scale.ndim - 1, noise)

@@ -19,12 +19,12 @@ def _mixed(x: Array) -> Array:
     return x ^ _top(x, 16)
 
 
-def noise_of(xp: Any, like: Array, seed: Array, count: Array, number: int) -> Array:
+def noise_of(xp: Any, like: Array, seed: Array, count: Array, number: int, first: Array | None) -> Array:
     """Each element's random bits. The low half rounds its weight, the high half m, and a remix v."""
     key = _mixed(_mixed(_mixed(seed + _GOLDEN) + count) + number)
     place = {"device": like.device} if hasattr(like, "is_cuda") else {}
     elements = xp.arange(math.prod(like.shape), dtype=xp.int32, **place).reshape(like.shape)
-    return _mixed(elements * _GOLDEN + key)
+    return _mixed((elements if first is None else elements + first) * _GOLDEN + key)
 
 
 def remixed(noise: Array) -> Array:

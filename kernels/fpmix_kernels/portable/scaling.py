@@ -1,5 +1,6 @@
 """Unscaling, norms, clipping and the scale's rule."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,20 @@ def scaled(xp: Any, x: Array, scale: Array) -> Array:
 
 def inverse_scale(xp: Any, scale: Array) -> Array:
     """NaN for an unusable scale: a reciprocal of zero would pass for a clean step of zero gradients."""
-    return xp.where((scale >= SMALLEST_SCALE) & (scale <= LARGEST_SCALE), 1.0 / scale, xp.nan)
+    inverse = 1.0 / scale
+    if xp.__name__ == "jax.numpy" and sys.modules["jax"].default_backend() == "gpu":
+        inverse = rounded_exactly(xp, scale, inverse)
+    return xp.where((scale >= SMALLEST_SCALE) & (scale <= LARGEST_SCALE), inverse, xp.nan)
+
+
+def rounded_exactly(xp: Any, x: Array, inverse: Array) -> Array:
+    """`1 / x`, from an `inverse` that may be two places off, as XLA's is on a GPU."""
+    divisor, bits = (x.view(xp.int32) & 0x7FFFFF) | 0x800000, inverse.view(xp.int32)
+    # The mantissas' product should be a high power of two, so its low 32 bits are its error.
+    for _ in range(4):
+        error = divisor * ((bits & 0x7FFFFF) | 0x800000)
+        bits = bits - xp.astype(2 * error > divisor, xp.int32) + xp.astype(2 * error < -divisor, xp.int32)
+    return inverse + (bits.view(xp.float32) - inverse.view(xp.int32).view(xp.float32))
 
 
 def flushed(xp: Any, x: Array) -> Array:

@@ -20,7 +20,7 @@ extern "C" {
 #define FPMIX_EXPORT __attribute__((visibility("default")))
 
 /* Raised with every change to this file, so that a stale build is refused. */
-#define FPMIX_ABI_VERSION 4
+#define FPMIX_ABI_VERSION 5
 FPMIX_EXPORT int64_t fpmix_abi_version(void);
 
 typedef const char* fpmix_error;
@@ -143,6 +143,7 @@ typedef struct {
   int64_t weight_type, grad_type, v_type;
   int64_t flags;
   int64_t index; /* the parameter's number, which seeds its rounding */
+  const int32_t* first; /* of a shard: its first value's number in the whole parameter. NULL means 0 */
 } fpmix_adam_item;
 
 /* Steps each item in place on its finite `grad / scale * factor`, unless `found_inf`. No two items

@@ -106,7 +106,8 @@ FPMIX_INLINE AdamStep adam_step(const fpmix_adam_item& item, float scale, float 
           settings[FPMIX_EPS_ROOT],
           item.flags & FPMIX_DECOUPLED ? settings[FPMIX_DECAY] : 0.0f,
           settings[FPMIX_LR],
-          mixed(mixed(mixed(uint32_t(seed) + kGolden) + count) + uint32_t(item.index))};
+          mixed(mixed(mixed(uint32_t(seed) + kGolden) + count) + uint32_t(item.index)) +
+              (item.first ? uint32_t(*item.first) * kGolden : 0)};
 }
 
 // A step has three parts: these two, and sqrt(v) between them. Returns the gradient as Adam sees it.

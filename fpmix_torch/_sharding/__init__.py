@@ -1,0 +1,1 @@
+"""Training on many devices, for torch."""

@@ -34,7 +34,7 @@ def seventy_billion() -> None:
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8, use_cache=False))
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     plan = fpmix_torch.plan(model, torch.zeros(1, 4096, dtype=int), memory_budget=80e9, world_size=64, opt_level="O3")
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     verdict = "met" if seconds < 60 and peak < 2 else "MISSED"

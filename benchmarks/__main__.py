@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fpmix_kernels import library
 
-QUICK = ("scaling", "policies", "fp8", "adam", "sharding")
-SLOW = ("fp8_quality", "adam_quality", "sharding_quality")
+QUICK = ("scaling", "policies", "fp8", "adam", "sharding", "audit")
+SLOW = ("fp8_quality", "adam_quality", "sharding_quality", "audit_quality")
 
 
 def processor() -> str:

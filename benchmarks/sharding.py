@@ -6,15 +6,11 @@ import resource
 import subprocess
 import sys
 import time
-import weakref
-from typing import Any
 
 import jax
 import numpy as np
 import optax
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import fpmix
 import fpmix_torch
@@ -23,6 +19,7 @@ from benchmarks.race import Donating, heading, race, report
 from examples.demo import in_flax, in_torch
 from examples.demo.cpu_products import QuickHalfProducts
 from examples.demo.task import BATCH, CONTEXT
+from fpmix_torch._sharding.peak import Peak
 
 TOKENS = np.zeros((BATCH, CONTEXT), np.int32)
 
@@ -42,27 +39,6 @@ def seventy_billion() -> None:
     print(f"60 s and 2 GB {verdict}", *repr(plan).splitlines()[-4:], sep="\n")
 
 
-class PeakMemory(TorchDispatchMode):
-    """Counts the bytes of the storages that operations make, for as long as they live."""
-
-    def __init__(self, known: list[torch.Tensor]) -> None:
-        super().__init__()
-        self.seen, self.alive, self.peak = weakref.WeakSet(x.untyped_storage() for x in known), 0, 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        for storage in [x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]:
-            if storage not in self.seen:
-                self.seen.add(storage)
-                self.count(storage.nbytes())
-                weakref.finalize(storage, self.count, -storage.nbytes())
-        return result
-
-    def count(self, change: int) -> None:
-        self.alive += change
-        self.peak = max(self.peak, self.alive)
-
-
 def activations() -> None:
     print(f"\n{'The demo, activations in MiB':<32}{'predicted':>10}{'peak':>10}{'error':>8}")
 
@@ -74,9 +50,9 @@ def activations() -> None:
         model, tokens = fpmix_torch.wrap(in_torch.Transformer(), policy), torch.tensor(TOKENS).long()
         for p in model.parameters():
             p.grad = torch.zeros_like(p)
-        with QuickHalfProducts(), PeakMemory([x for p in model.parameters() for x in (p, p.grad)]) as watch:
+        with QuickHalfProducts(), Peak([x for p in model.parameters() for x in (p, p.grad)]) as watch:
             in_torch.loss_of(model, np.pad(TOKENS, [(0, 0), (0, 1)])).backward()
-        row(f"torch {policy}", fpmix_torch.plan(model, tokens, memory_budget=1e9, world_size=1), watch.peak)
+        row(f"torch {policy}", fpmix_torch.plan(model, tokens, memory_budget=1e9, world_size=1), watch.bytes)
     for policy in ("fp32", "bf16", "fp8"):
         module = fpmix.wrap(in_flax.Transformer(), policy)
         params = jax.eval_shape(module.init, jax.random.key(0), TOKENS)

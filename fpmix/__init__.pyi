@@ -2,6 +2,7 @@ from . import collectives as collectives
 from . import linen as linen
 from . import nnx as nnx
 from . import ops as ops
+from ._audit.audit import audit as audit
 from ._lowbit.adam import adam as adam
 from ._lowbit.adam import adamw as adamw
 from ._lowbit.initialize import initialize as initialize
@@ -14,6 +15,7 @@ from ._policy.wrap import wrap as wrap
 from ._scaling.apply import apply_gradients as apply_gradients
 from ._scaling.loss import scale_loss as scale_loss
 from ._scaling.loss import value_and_grad as value_and_grad
+from ._scaling.state import metrics as metrics
 from ._scaling.state import scaler_from_dict as scaler_from_dict
 from ._scaling.state import scaler_state as scaler_state
 from ._scaling.state import scaler_to_dict as scaler_to_dict

@@ -1,6 +1,7 @@
 """Small helpers for pytrees."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,3 +39,15 @@ def has_nnx_nodes(tree: Any) -> bool:
     """Whether `tree` holds NNX objects. It cannot if NNX, which is slow to import, is not loaded."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and bool(find(tree, nnx.Pytree))
+
+
+def of_arrays(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Callable[..., Any], list[Any]]:
+    """The call as a function of its arrays alone, and those arrays."""
+    leaves, structure = jax.tree.flatten((args, kwargs))
+
+    def flat(*arrays: Any) -> Any:
+        given = iter(arrays)
+        args, kwargs = jax.tree.unflatten(structure, [next(given) if hasattr(x, "shape") else x for x in leaves])
+        return function(*args, **kwargs)
+
+    return flat, [x for x in leaves if hasattr(x, "shape")]

@@ -7,6 +7,7 @@ if importlib.util.find_spec("torch") is None:
 
 from fpmix.config import Plan, Policy, Recipe, ScalerState, ScaleRule
 from fpmix_torch import collectives, ops
+from fpmix_torch._audit.audit import audit
 from fpmix_torch._configure import configure
 from fpmix_torch._linear import Linear
 from fpmix_torch._lowbit.adam import Adam, AdamW
@@ -32,6 +33,7 @@ __all__ = [
     "ScaleRule",
     "ScalerState",
     "TensorScaler",
+    "audit",
     "clip_grad_norm_",
     "collectives",
     "configure",

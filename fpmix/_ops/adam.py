@@ -19,6 +19,23 @@ Stepped = tuple[jax.Array, Moments]
 
 def step(items: Sequence[Item], verdict: Verdict, seed: jax.Array, backend: str | None = None) -> list[Stepped]:
     """Each item's new weight and moments. The items share their settings and their count of steps."""
+    on_host = [item for item in items if jax.typeof(item.moments.v).memory_space == jax.memory.Space.Host]
+    numbers = {item.number for item in on_host}
+    on_device = [item for item in items if item.number not in numbers]
+    results = dict(zip([item.number for item in on_device], _step(on_device, verdict, seed, backend), strict=True))
+    last: dict[int, Stepped] = {}
+    for item in on_host:
+        # One at a time, or XLA would bring them all to the device at once.
+        moments, last = jax.lax.optimization_barrier((item.moments, last))
+        fetched = item._replace(moments=jax.device_put(moments, jax.memory.Space.Device))
+        weight, moments = _step([fetched], verdict, seed, backend)[0]
+        results |= last
+        last = {item.number: (weight, jax.device_put(moments, jax.memory.Space.Host))}
+    results |= last
+    return [results[item.number] for item in items]
+
+
+def _step(items: Sequence[Item], verdict: Verdict, seed: jax.Array, backend: str | None) -> list[Stepped]:
     per_shard = partitioned.applies([x for item in items for x in (item.weight, item.grad)])
     items = [item._replace(first=_first_element(item)) for item in items]
     if native.choose(backend, Work("adam"), per_shard=per_shard).name == "portable":

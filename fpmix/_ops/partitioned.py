@@ -80,7 +80,7 @@ def adam(kernel: Callable[..., Any], scalars: Any, grad: Any, state: tuple[Any, 
         def on_each(scalars: Any, grad: Any, state: Any) -> Any:
             return kernel(scalars, first_element(sum(split, ()), grad), grad, state)
 
-        shardings = tuple(x and NamedSharding(mesh, P(*split[: x.ndim])) for x in arguments[2])
+        shardings = tuple(None if x is None else NamedSharding(mesh, P(*split[: x.ndim])) for x in arguments[2])
         whole = jax.tree.map(lambda _: NamedSharding(mesh, P()), arguments[0])
         return mesh, on_each, shardings, (whole, shardings[0], shardings)
 

@@ -1,7 +1,9 @@
 """Re-interprets a jaxpr with its products narrowed and every type kept."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +15,19 @@ from fpmix.config import Policy
 from fpmix.config.policy import policy_without_fp8
 from fpmix.config.weights import Origins
 
+Observer = Callable[..., Any] | None
+_observer: contextvars.ContextVar[Observer] = contextvars.ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Hands each product of the outermost wrapped call to `observer`, in place of `products.run`."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
 
 class Traced:
     """A function of arrays as a jaxpr. Anything in its result that is no array is kept aside."""
@@ -23,10 +38,14 @@ class Traced:
             self._static = [None if isinstance(x, jax.Array | np.ndarray) else x for x in leaves]
             return [x for x, static in zip(leaves, self._static, strict=True) if static is None]
 
-        self.jaxpr = jax.make_jaxpr(flat)(*arrays)
+        with observing(None):
+            self.jaxpr = jax.make_jaxpr(flat)(*arrays)
 
     def run(self, policy: Policy, inputs: Origins, arrays: Sequence[Any]) -> Any:
-        results = iter(evaluate(policy, self.jaxpr, inputs, *arrays))
+        return self.with_results(evaluate(policy, self.jaxpr, inputs, *arrays))
+
+    def with_results(self, arrays: Sequence[Any]) -> Any:
+        results = iter(arrays)
         return jax.tree.unflatten(self._structure, [next(results) if x is None else x for x in self._static])
 
 
@@ -59,16 +78,24 @@ def evaluate(policy: Policy, closed: Any, inputs: Origins, *arrays: Any) -> list
 
 
 def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any]) -> Sequence[Any]:
-    name = eqn.primitive.name
+    name, observer = eqn.primitive.name, _observer.get()
+    if observer and products.is_decided(eqn):
+        raise ValueError("part of this model is wrapped already, so it would not run in float32. Audit the plain one.")
     if name in jaxprs.PRODUCTS:
         verdict = products.judge(policy, eqn, operands)
-        return _bind(eqn, eqn.params, *arrays) if verdict.left_because else [products.run(eqn, verdict, *arrays)]
+        if verdict.left_because:
+            return jaxprs.bind(eqn, eqn.params, *arrays)
+        return [(observer or products.run)(eqn, verdict, *arrays)]
     bodies = jaxprs.bodies(eqn) if jaxprs.holds_products(eqn) and not products.is_fp8(eqn) else None
     if bodies is None:
-        return _bind(eqn, eqn.params, *arrays)
+        return jaxprs.bind(eqn, eqn.params, *arrays)
     if name in ("custom_jvp_call", "custom_vjp_call"):
-        original = functools.partial(_bind, eqn, eqn.params)
+        original = functools.partial(jaxprs.bind, eqn, eqn.params)
         primal = functools.partial(evaluate, policy, bodies[0][0], operands)
+        if observer:
+            # The observer sees forward alone, and the derivative stays the user's.
+            primal(*map(jax.lax.stop_gradient, arrays))
+            return original(*arrays)
         if name == "custom_vjp_call":
             rule = functools.partial(narrowed, policy)
             return custom_rules.with_vjp(primal, original, rule, operands, eqn.params["num_consts"])(*arrays)
@@ -86,13 +113,9 @@ def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any
             check_vma=eqn.params["check_vma"],
         )
         return jax.jit(mapped)(*arrays)
-    new = [_rewritten(body, policy, origins.select(operands, feeds)) for body, feeds in bodies]
-    return _bind(eqn, jaxprs.with_bodies(eqn, new), *arrays)
-
-
-def _bind(eqn: core.JaxprEqn, params: dict[str, Any], *arrays: Any) -> list[Any]:
-    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(params))
-    return list(results) if eqn.primitive.multiple_results else [results]
+    rewritten = _rewritten.__wrapped__ if observer else _rewritten
+    new = [rewritten(body, policy, origins.select(operands, feeds)) for body, feeds in bodies]
+    return jaxprs.bind(eqn, jaxprs.with_bodies(eqn, new), *arrays)
 
 
 @jaxprs.memoized

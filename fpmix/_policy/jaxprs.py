@@ -42,10 +42,7 @@ def bodies(eqn: core.JaxprEqn) -> list[tuple[Any, list[int | None]]] | None:
     if name == "cond":
         return [(branch, operands[1:]) for branch in params["branches"]]
     if name == "scan":
-        if "ft_in" in params:
-            fixed, carried, _ = map(len, params["ft_in"].unpack())
-        else:
-            fixed, carried = params["num_consts"], params["num_carry"]
+        fixed, carried = scan_counts(eqn)
         return [(params["jaxpr"], _without_carry(params["jaxpr"], operands, fixed, carried))]
     if name == "while":
         for_test, fixed = params["cond_nconsts"], params["body_nconsts"]
@@ -53,6 +50,19 @@ def bodies(eqn: core.JaxprEqn) -> list[tuple[Any, list[int | None]]] | None:
         feeds = _without_carry(body, operands[for_test:], fixed, len(opened(body).outvars))
         return [(params["cond_jaxpr"], operands[:for_test] + feeds[fixed:]), (body, feeds)]
     return None
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are fixed, and how many are carried."""
+    if "ft_in" in eqn.params:
+        fixed, carried, _ = map(len, eqn.params["ft_in"].unpack())
+        return fixed, carried
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def bind(eqn: core.JaxprEqn, params: dict[str, Any], *arrays: Any) -> list[Any]:
+    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(params))
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def with_bodies(eqn: core.JaxprEqn, new: Sequence[Any]) -> dict[str, Any]:

@@ -31,6 +31,11 @@ def is_fp8(eqn: core.JaxprEqn) -> bool:
     return fp8.SCOPE in str(eqn.source_info.name_stack)
 
 
+def is_decided(eqn: core.JaxprEqn) -> bool:
+    """Whether an inner wrap has set the equation's precision."""
+    return _DECIDED in str(eqn.source_info.name_stack)
+
+
 def judge(policy: Policy, eqn: core.JaxprEqn, operands: Origins) -> Verdict:
     weight, names = weight_of(operands[:2])
     suits_fp8 = eqn.primitive.name == "dot_general" and not builds_a_weight(operands[:2])
@@ -39,7 +44,7 @@ def judge(policy: Policy, eqn: core.JaxprEqn, operands: Origins) -> Verdict:
         return verdict._replace(left_because="it has an FP8 recipe of its own")
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
         return verdict._replace(left_because="fpmix cannot narrow this operation", by_request=False)
-    if _DECIDED in str(eqn.source_info.name_stack):
+    if is_decided(eqn):
         return verdict._replace(left_because="an inner wrap sets its precision")
     if eqn.primitive.name == "dot_general":
         shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
@@ -63,9 +68,10 @@ def run(eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
     compute, written = verdict.decision.compute, aval.dtype
     if isinstance(compute, Recipe):
         dimensions, weight = eqn.params["dimension_numbers"], int(verdict.weight != 0)
-        return dot.contract(
-            jnp.asarray(lhs), jnp.asarray(rhs), dimensions, weight, compute, written, None, aval.sharding
-        )
+        with jax.named_scope(_DECIDED):
+            return dot.contract(
+                jnp.asarray(lhs), jnp.asarray(rhs), dimensions, weight, compute, written, None, aval.sharding
+            )
     dtype = jnp.dtype(DTYPE_NAMES[compute])
     with jax.named_scope(_DECIDED):
         operands = (_rounded(jnp.asarray(x), dtype).astype(dtype) for x in (lhs, rhs))

@@ -33,7 +33,7 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
 
     if not _trees.find(opt_state, ScalerState):
         new_params, new_state = step()
-        return new_params, jax.tree.map(_emptied, new_state, is_leaf=lambda x: isinstance(x, optax.MultiStepsState))
+        return new_params, with_sums_emptied(new_state)
     state = scaler_state(opt_state)
     scaler = nesting.find_scaler(tx, probe, opt_state, params, extra_args)
     nesting.check_downstream(scaler, opt_state, params, probe.reductions)
@@ -50,11 +50,17 @@ def steps_taken(opt_state: Any) -> Any:
     return jnp.where(scaler_state(opt_state).found_inf, 0, 1)
 
 
-def _emptied(state: Any) -> Any:
+def with_sums_emptied(opt_state: Any) -> Any:
     """optax empties a sum by multiplying it by zero. A NaN would stay, and fpmix's Adam would skip for good."""
-    if not (isinstance(state, optax.MultiStepsState) and _trees.find(state, AdamState)):
-        return state
-    return state._replace(acc_grads=jax.tree.map(lambda x: jnp.where(state.mini_step == 0, 0, x), state.acc_grads))
+
+    def emptied(state: Any) -> Any:
+        if not (isinstance(state, optax.MultiStepsState) and _trees.find(state, AdamState)):
+            return state
+        if any(jax.typeof(x).memory_space == jax.memory.Space.Host for x in jax.tree.leaves(state.acc_grads)):
+            return state  # What offloaded it has emptied it.
+        return state._replace(acc_grads=jax.tree.map(lambda x: jnp.where(state.mini_step == 0, 0, x), state.acc_grads))
+
+    return jax.tree.map(emptied, opt_state, is_leaf=lambda x: isinstance(x, optax.MultiStepsState))
 
 
 def _add(step: handoff.Step, param: Any, update: Any) -> Any:

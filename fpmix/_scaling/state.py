@@ -21,6 +21,12 @@ def scaler_state(opt_state: Any) -> ScalerState:
     return ScalerState(*jax.tree.leaves(_only_scaler(opt_state)))
 
 
+def metrics(opt_state: Any) -> dict[str, jax.Array]:
+    """The scale, the last gradient norm, and the skips in all and in a row, for a logger. It works under `jit`."""
+    state = scaler_state(opt_state)
+    return {name: getattr(state, name) for name in scaler_dict.METRICS}
+
+
 def scaler_to_dict(opt_state: Any, rule: ScaleRule) -> dict[str, Any]:
     """The scaler as a dict of plain values, which torch's scalers load as a `state_dict`.
 

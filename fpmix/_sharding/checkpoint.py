@@ -58,15 +58,7 @@ def load(path: Location, /, **parts: Any) -> dict[str, Any]:
     outline, loaded = json.loads((folder / _OUTLINE).read_text()), {}
     for name, part in parts.items():
         leaves, saved = _leaves(part), outline[name]
-        # A plain number may become an array in training, as a TrainState's step does.
-        numbers = {key for key, x in leaves.items() if key in saved["plain"] or not hasattr(x, "shape")}
-        either = {key: ((), "a plain value") for key in numbers}
-        scalars = {key: either[key] for key, (shape, _) in saved["arrays"].items() if key in numbers and not shape}
-        theirs = saved["arrays"] | scalars | dict.fromkeys(saved["plain"], ((), "a plain value"))
-        checkpoints.check_arrays(
-            name, theirs, either | _described(leaves) | {k: x for k, x in either.items() if not np.shape(leaves[k])}
-        )
-
+        _check(name, saved, leaves)
         wanted = _numbered(leaves, saved)
         options = {
             number: ocp.ArrayRestoreArgs(sharding=x.sharding, dtype=x.dtype)
@@ -111,6 +103,22 @@ def export(path: Location, params: Any) -> None:
         with files.replacing(Path(path)) as temporary:
             save_file(arrays, temporary)  # type: ignore[arg-type]
     _barrier()
+
+
+def _check(name: str, saved: Any, leaves: dict[str, Any]) -> None:
+    """A plain number may stand for a scalar array or the reverse, as a TrainState's step does."""
+    plain = (), "a plain value"
+    theirs = saved["arrays"] | dict.fromkeys(saved["plain"], plain)
+    ours = dict.fromkeys(leaves, plain) | _described(leaves)
+    for key in theirs.keys() & ours.keys():
+        value, (shape, dtype) = saved["plain"].get(key), ours[key]
+        if ours[key] == plain:
+            fits = not theirs[key][0]
+        else:
+            fits = isinstance(value, int | float) and not shape and np.array(value).astype(dtype).item() == value
+        if fits:
+            theirs[key] = ours[key]
+    checkpoints.check_arrays(name, theirs, ours)
 
 
 def _state_of(part: Any) -> Any:

@@ -11,6 +11,7 @@ from fpmix import _trees
 from fpmix._lowbit.state import AdamState
 from fpmix._policy.masters import MasterState
 from fpmix._scaling import handoff
+from fpmix._scaling.apply import with_sums_emptied
 from fpmix._sharding import models
 from fpmix.config.planning.plan import Plan, for_model
 from fpmix.config.planning.profile import sharded_axis
@@ -51,35 +52,44 @@ class Placement:
                     "this plan keeps weights in bf16, where a stock optimizer loses small updates. Use fpmix.adamw "
                     "at the plan's opt_level, or plan with master_weights=True."
                 )
-            return jax.jit(inner.init, out_shardings=self._shardings(shapes, offloads=True))(params)
+            shardings = self._shardings(shapes)
+            return jax.tree.map(_put, jax.jit(inner.init, out_shardings=shardings)(params), shardings)
 
         def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-            at_rest = self._shardings(state, offloads=True)
+            at_rest = self._shardings(state)
             if self.offloaded:
-                state = jax.tree.map(_fetched, state, at_rest)
+                state = jax.tree.map(_fetched, state, is_leaf=lambda x: isinstance(x, AdamState))
             updates, state = inner.update(grads, state, params, **extra_args)
-            return updates, jax.tree.map(_put, state, at_rest)
+            return updates, jax.tree.map(_put, with_sums_emptied(state), at_rest)
 
         return optax.GradientTransformationExtraArgs(init, update)
 
-    def _shardings(self, state: Any, offloads: bool) -> Any:
+    def _shardings(self, state: Any) -> Any:
         """An array belongs to the parameter whose path ends its own, and is split if it has that axis too."""
 
         def sharding(keys: Any, x: Any) -> NamedSharding:
             name = next((name for i in range(len(keys) + 1) if (name := models.name_of(keys[i:])) in self.axes), "")
             axis = self.axes.get(name)
             splits = axis is not None and axis < x.ndim and x.shape[axis] % self.mesh.size == 0
-            kind = "pinned_host" if offloads and name in self.offloaded and x.ndim else None
+            kind = "pinned_host" if name in self.offloaded and x.ndim else None
             return NamedSharding(self.mesh, self.spec(name) if splits else P(), memory_kind=kind)
 
         return jax.tree.map_with_path(sharding, state)
 
 
-def _fetched(x: Any, sharding: NamedSharding) -> Any:
-    return jax.device_put(x, sharding.with_memory_kind("device")) if sharding.memory_kind == "pinned_host" else x
+def _is_on_host(x: Any) -> bool:
+    return jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def _fetched(x: Any) -> Any:
+    # fpmix's Adam fetches its moments itself, one parameter at a time.
+    return x if isinstance(x, AdamState) or not _is_on_host(x) else jax.device_put(x, jax.memory.Space.Device)
 
 
 def _put(x: Any, sharding: NamedSharding) -> Any:
-    if isinstance(x, jax.core.Tracer) and sharding.memory_kind != "pinned_host":
-        return jax.lax.with_sharding_constraint(x, sharding)
-    return jax.device_put(x, sharding)
+    if not isinstance(x, jax.core.Tracer):
+        return jax.device_put(x, sharding)
+    if _is_on_host(x):
+        return x
+    x = jax.lax.with_sharding_constraint(x, NamedSharding(sharding.mesh, sharding.spec))
+    return jax.device_put(x, jax.memory.Space.Host) if sharding.memory_kind == "pinned_host" else x

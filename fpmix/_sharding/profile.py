@@ -1,6 +1,8 @@
 """`plan` for JAX: evaluates one step abstractly, and asks the planner."""
 
+import collections
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,8 +11,7 @@ from jax.extend import core
 
 from fpmix import _trees
 from fpmix._policy.wrap import is_module
-from fpmix._sharding import models
-from fpmix._sharding.recompute import without_saved_weights
+from fpmix._sharding import models, recompute
 from fpmix.config.planning.plan import Plan, solve
 from fpmix.config.planning.profile import Parameter, Profile
 from fpmix.config.planning.settings import Settings
@@ -43,7 +44,7 @@ def plan(
         inputs = (nnx.state(model), *inputs)
     elif is_module(model, "flax.linen") and not (inputs and isinstance(inputs[0], Mapping) and "params" in inputs[0]):
         for_init = {name: x for name, x in kwargs.items() if name != "rngs"}
-        init, arrays = _of_arrays(
+        init, arrays = _trees.of_arrays(
             lambda *args, **kwargs: model.init(jax.random.key(0), *args, **kwargs), inputs, for_init
         )
         inputs = (jax.eval_shape(init, *arrays), *inputs)
@@ -52,37 +53,24 @@ def plan(
     return solve(_profile(function, inputs, kwargs), chosen)
 
 
-def _of_arrays(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Callable[..., Any], list[Any]]:
-    """The call as a function of its arrays alone, and those arrays."""
-    leaves, structure = jax.tree.flatten((args, kwargs))
-
-    def flat(*arrays: Any) -> Any:
-        given = iter(arrays)
-        args, kwargs = jax.tree.unflatten(structure, [next(given) if hasattr(x, "shape") else x for x in leaves])
-        return function(*args, **kwargs)
-
-    return flat, [x for x in leaves if hasattr(x, "shape")]
-
-
 def _profile(function: Callable[..., Any], inputs: Any, kwargs: Any) -> Profile:
     weights = models.named(inputs[0])
-    flat, arrays = _of_arrays(function, inputs, kwargs)
+    flat, arrays = _trees.of_arrays(function, inputs, kwargs)
     own = [x for x in jax.tree.leaves(inputs[0]) if hasattr(x, "shape")]
     positions = [i for i, x in enumerate(own) if _trees.is_float(x)]
-    sizes = {x.size for x in weights.values() if moments.is_large(x.shape)}
+    wholes = {i: jax.numpy.asarray for i in positions if moments.is_large(own[i].shape)}
 
     def kept(*arrays: Any) -> list[Any]:
-        def of_weights(*values: Any) -> list[Any]:
-            replaced = dict(zip(positions, values, strict=True))
-            return list(
-                filter(_trees.is_float, jax.tree.leaves(flat(*(replaced.get(i, x) for i, x in enumerate(arrays)))))
-            )
+        def of_weights(values: dict[int, Any]) -> list[Any]:
+            output = recompute.run(flat, [values.get(i, x) for i, x in enumerate(arrays)], wholes, len(own))
+            return list(filter(_trees.is_float, jax.tree.leaves(output)))
 
-        values = [arrays[i] for i in positions]
-        results = jax.tree.leaves(jax.vjp(without_saved_weights(of_weights, sizes), *values))
-        return [x for x in results if not any(x is value for value in values)]
+        return jax.tree.leaves(jax.vjp(of_weights, {i: arrays[i] for i in positions}))
 
-    activations = sum(x.size * x.dtype.itemsize for x in jax.eval_shape(kept, *arrays))
+    # Backward keeps each weight too, which the plan counts itself.
+    saved = collections.Counter((x.shape, x.dtype) for x in jax.eval_shape(kept, *arrays))
+    saved -= collections.Counter((x.shape, x.dtype) for x in weights.values())
+    activations = sum(math.prod(shape) * dtype.itemsize for shape, dtype in saved.elements())
     turns = _turns(jax.make_jaxpr(flat)(*arrays).jaxpr, positions)
     parameters = [
         Parameter(name, tuple(x.shape), True, moments.is_large(x.shape), _prefixes(name)) for name, x in weights.items()

@@ -1,25 +1,113 @@
-"""Keeps backward from holding on to whole weights, or to their casts."""
+"""Runs a model so that a whole weight, or a cast of one, lives only around the operation that uses it.
 
+Left alone, XLA gathers every weight at the start, and keeps it until backward is done.
+"""
+
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
 
-from fpmix._policy.jaxprs import OTHER_PRODUCTS, PRODUCTS
+from fpmix._policy import jaxprs
+from fpmix._policy.interpreter import Traced
 
 
-def without_saved_weights(function: Callable[..., Any], sizes: Collection[int]) -> Callable[..., Any]:
-    """`function`, whose backward gathers and casts weights of these sizes again, and keeps all else.
+@dataclasses.dataclass
+class _Deferred:
+    """A value made of weights alone: `make(parts)` computes it from the parts with these numbers."""
 
-    A checkpoint's policy sees only shapes. An activation that happens to have such a size is computed again too.
+    numbers: frozenset[int]
+    make: Callable[[Mapping[int, Any]], Any]
+
+
+@dataclasses.dataclass
+class _Data:
+    value: Any
+
+
+def run(function: Callable[..., Any], arrays: Sequence[Any], wholes: Mapping[int, Any], first_input: int) -> Any:
+    """`function(*arrays)`, with `wholes[i](arrays[i])` in place of each array that has such a function.
+
+    The arrays before `first_input` are parameters.
     """
+    shapes = [jax.eval_shape(wholes[i], x) if i in wholes else x for i, x in enumerate(arrays)]
+    traced = Traced(function, shapes)
+    policy = functools.partial(_is_saveable, {shapes[i].size for i in wholes})
 
-    def saveable(primitive: Any, *inputs: Any, **params: Any) -> bool:
-        if primitive.name in PRODUCTS + OTHER_PRODUCTS or "matmul" in params.get("target_name", ""):
-            return True
-        # On the wire and in tiles, a weight is a little larger than itself.
-        largest = max((math.prod(x.shape) for x in inputs), default=0)
-        return "all_gather" not in primitive.name and not any(size <= largest <= 1.05 * size for size in sizes)
+    def using(operation: Callable[..., Any], operands: list[Any]) -> list[Any]:
+        data = {i: x.value for i, x in enumerate(operands) if isinstance(x, _Data)}
 
-    return jax.checkpoint(function, policy=saveable) if sizes else function
+        def call(parts: Any, data: Any) -> Any:
+            return operation(*(data[i] if i in data else _value(x, parts) for i, x in enumerate(operands)))
+
+        if not (parts := {number: arrays[number] for number in sorted(_numbers(operands))}):
+            return call(parts, data)
+        # The barrier holds the gather back until the data is there. The checkpoint does so in backward.
+        return jax.checkpoint(call, policy=policy)(*jax.lax.optimization_barrier((parts, data)))
+
+    def evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr = jaxprs.opened(closed)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxprs.consts(closed), *inputs], strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            operands, operation = read(eqn.invars), functools.partial(jaxprs.bind, eqn, eqn.params)
+            if eqn.primitive.name == "jit" and len(_numbers(operands)) > 1:
+                results = evaluate(eqn.params["jaxpr"], operands)
+            elif eqn.effects or any(isinstance(x, _Data) for x in operands):
+                results = list(map(_Data, using(operation, operands)))
+            elif numbers := _numbers(operands):
+                results = [
+                    _Deferred(numbers, functools.partial(_result, operation, operands, i))
+                    for i in range(len(eqn.outvars))
+                ]
+            else:
+                results = operation(*operands)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    inputs = [
+        _Deferred(frozenset([i]), functools.partial(_whole, wholes[i], i))
+        if i in wholes
+        else _Data(x)
+        if i >= first_input
+        else x
+        for i, x in enumerate(arrays)
+    ]
+    return traced.with_results([using(lambda x: [x], [result])[0] for result in evaluate(traced.jaxpr, inputs)])
+
+
+def _numbers(operands: Sequence[Any]) -> frozenset[int]:
+    return frozenset().union(*(x.numbers for x in operands if isinstance(x, _Deferred)))
+
+
+def _value(x: Any, parts: dict[Any, Any]) -> Any:
+    """`parts` also remembers what has been made from them."""
+    if not isinstance(x, _Deferred):
+        return x
+    if (key := ("made", id(x))) not in parts:
+        parts[key] = x.make(parts)
+    return parts[key]
+
+
+def _whole(gather: Callable[[Any], Any], number: int, parts: Mapping[int, Any]) -> Any:
+    return gather(parts[number])
+
+
+def _result(operation: Callable[..., Any], operands: Sequence[Any], position: int, parts: Any) -> Any:
+    return operation(*(_value(x, parts) for x in operands))[position]
+
+
+def _is_saveable(sizes: set[int], primitive: Any, *inputs: Any, **params: Any) -> bool:
+    """A checkpoint's policy sees only shapes. An activation that has a weight's size is computed again too."""
+    if primitive.name in jaxprs.PRODUCTS + jaxprs.OTHER_PRODUCTS or "matmul" in params.get("target_name", ""):
+        return True
+    # On the wire and in tiles, a weight is a little larger than itself.
+    largest = max((math.prod(x.shape) for x in inputs), default=0)
+    return "all_gather" not in primitive.name and not any(size <= largest <= 1.05 * size for size in sizes)

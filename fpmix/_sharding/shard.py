@@ -12,10 +12,8 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 from fpmix import _trees
-from fpmix._ops.native import varying_axes
-from fpmix._sharding import collectives, models
+from fpmix._sharding import collectives, models, recompute
 from fpmix._sharding.placement import AXIS, Placement
-from fpmix._sharding.recompute import without_saved_weights
 from fpmix.config.planning.plan import Plan, for_model
 from fpmix.config.planning.settings import Settings
 from fpmix.config.precision import DTYPE_NAMES
@@ -73,34 +71,33 @@ class Sharded:
             raise ValueError("a sharded call cannot merge the devices' mutable state. Leave out mutable.")
         placement, settings = Placement(self.plan, self.mesh), self.plan._settings
         for_model(self.plan, "jax", models.named(params), {})
-        keyed, structure = jax.tree.flatten_with_path((params, args, kwargs))
-        positions = [i for i, (_, x) in enumerate(keyed) if hasattr(x, "shape")]
-        names = {i: models.name_of(keyed[i][0][1:]) for i in positions if keyed[i][0][0].idx == 0}
-        specs = {i: placement.spec(names[i]) if i in names else self._split(*keyed[i]) for i in positions}
-        rows = {keyed[i][1].shape[0] // self.mesh.size for i in positions if i not in names and specs[i]}
-        axes = {i: axis for i, name in names.items() if (axis := placement.axes.get(name)) is not None}
-        late = {i for i in axes if names[i] in placement.resharded}
+        function, arrays = _trees.of_arrays(self._function, (params, *args), kwargs)
+        names = [models.name_of(keys) for keys, x in jax.tree.leaves_with_path(params) if hasattr(x, "shape")]
+        specs = [*map(placement.spec, names), *map(self._split, arrays[len(names) :])]
+        if len(rows := {x.shape[0] for x in arrays[len(names) :] if x.ndim}) > 1:
+            raise ValueError(f"the inputs' first axes, {sorted(rows)}, differ. Close over an array that is no batch.")
 
-        def gathered(arrays: dict[int, Any], which: Any) -> dict[int, Any]:
-            return arrays | {i: _gather(settings, axes[i], arrays[i].dtype, arrays[i]) for i in which}
+        def on_each(*arrays: Any) -> Any:
+            given = list(map(_own_key, arrays))
+            wholes: dict[int, Any] = {}
+            for i, name in enumerate(names):
+                if (axis := placement.axes.get(name)) is not None:
+                    wholes[i] = functools.partial(_gather, settings, axis, arrays[i].dtype)
+                    if name not in placement.resharded:
+                        given[i], wholes[i] = wholes[i](given[i]), jnp.asarray
+            output = recompute.run(function, given, wholes, len(names))
+            return jax.tree.map(functools.partial(_as_rows, {count // self.mesh.size for count in rows}), output)
 
-        def run(arrays: dict[int, Any]) -> Any:
-            arrays = gathered(arrays, late)
-            leaves = [_own_key(arrays[i]) if i in arrays else x for i, (_, x) in enumerate(keyed)]
-            params, args, kwargs = jax.tree.unflatten(structure, leaves)
-            return self._function(params, *args, **kwargs)
+        # Unchecked, because a model that was written for one device does not type its loops' carries.
+        mapped = jax.shard_map(on_each, mesh=self.mesh, in_specs=tuple(specs), out_specs=P(AXIS), check_vma=False)
+        return jax.tree.map(_merged, jax.jit(mapped, inline=True)(*arrays))
 
-        def on_each(arrays: dict[int, Any]) -> Any:
-            output = without_saved_weights(run, {keyed[i][1].size for i in axes})(gathered(arrays, set(axes) - late))
-            return jax.tree.map(functools.partial(_as_rows, rows), output)
-
-        output = jax.shard_map(on_each, mesh=self.mesh, in_specs=(specs,), out_specs=P(AXIS))
-        return jax.tree.map(_merged, jax.jit(output, inline=True)({i: keyed[i][1] for i in positions}))
-
-    def _split(self, keys: Any, x: Any) -> P:
+    def _split(self, x: Any) -> P:
+        if x.shape == (2,) and x.dtype == jnp.uint32:
+            raise TypeError("a raw PRNGKey would be split as a batch. Make the key with jax.random.key.")
         if x.ndim and x.shape[0] % self.mesh.size:
             raise ValueError(
-                f"input {jax.tree_util.keystr(keys[1:])} has shape {x.shape}, whose first axis does not divide among "
+                f"an input has shape {x.shape}, whose first axis does not divide among "
                 f"{self.mesh.size} devices. Pad the batch; close over an array that is no batch."
             )
         return P(AXIS) if x.ndim else P()
@@ -119,7 +116,7 @@ def _as_rows(rows: set[int], x: Any) -> Any:
             f"the model returns {jax.typeof(x).str_short()}, which is neither a float scalar to average nor has a "
             "row for each example. Return it for each example, and reduce it outside the sharded call."
         )
-    return (x if varying_axes(x) else jax.lax.pcast(x, AXIS, to="varying"))[None]
+    return x[None]
 
 
 def _merged(x: jax.Array) -> jax.Array:

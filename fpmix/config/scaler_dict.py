@@ -8,6 +8,7 @@ from typing import Any
 from fpmix_kernels.scale_rule import ScalerState, ScaleRule, as_count, as_number, as_scale
 
 FORMAT = 1
+METRICS = ("loss_scale", "grad_norm", "skipped_steps", "consecutive_skips")
 
 _TORCH_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
 _RULE_KEYS = tuple(field.name for field in dataclasses.fields(ScaleRule) if field.name != "init_scale")

@@ -13,6 +13,7 @@ from torch import (
     concatenate,
     constant_pad_nd,
     copysign,
+    count_nonzero,
     dtype,
     expm1,
     finfo,

@@ -8,7 +8,7 @@ from torch import nn
 from fpmix.config import Policy, Recipe
 from fpmix.config.explanation import Explanation
 from fpmix_torch._ops import native
-from fpmix_torch._policy.wrap import OVERRIDES, check, install
+from fpmix_torch._policy.wrap import check, installed
 
 
 def explain(model: nn.Module, policy: Policy | Recipe | str, /, *inputs: Any, **kwargs: Any) -> Explanation:
@@ -21,16 +21,8 @@ def explain(model: nn.Module, policy: Policy | Recipe | str, /, *inputs: Any, **
     tensors = {name: buffer.clone() for name, buffer in model.named_buffers()}
     tensors |= policy.cast_to_param(dict(model.named_parameters()))
     devices = {x.device for x in tensors.values() if x.is_cuda}
-    before = {(module, name): vars(module).get(name) for module in model.modules() for name in OVERRIDES}
-    try:
-        wrapping = install(model, policy)
+    with installed(model, policy) as wrapping, torch.no_grad(), torch.random.fork_rng(devices):
         wrapping.rows = []
-        with torch.no_grad(), torch.random.fork_rng(devices):
-            torch.func.functional_call(model, tensors, inputs, kwargs)
-    finally:
-        for (module, name), value in before.items():
-            vars(module).pop(name, None)
-            if value is not None:
-                vars(module)[name] = value
+        torch.func.functional_call(model, tensors, inputs, kwargs)
     device = next(iter(devices), torch.device("cpu"))
     return Explanation.of(wrapping.rows, lambda work: native.choose(None, device, work))

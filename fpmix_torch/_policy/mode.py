@@ -38,6 +38,8 @@ class Wrapping:
     """Where `explain` collects what happens."""
     passive: bool = False
     """For layers that set their own precisions."""
+    observer: Any = None
+    """What runs the products during an audit."""
 
     @property
     def ambient(self) -> str:
@@ -48,7 +50,11 @@ class Wrapping:
     def needs_weights(self) -> bool:
         """Whether it matters which parameter a product uses."""
         policy = self.policy
-        return bool(policy.rules or policy.activations) or isinstance(policy.compute, Recipe) or self.rows is not None
+        return (
+            bool(policy.rules or policy.activations or self.observer)
+            or isinstance(policy.compute, Recipe)
+            or self.rows is not None
+        )
 
 
 class PolicyMode(TorchFunctionMode):
@@ -96,6 +102,11 @@ class PolicyMode(TorchFunctionMode):
         weight, names = weight_of(origins)
         path = names[0] if names else None
         suits_fp8 = not (signature.name.startswith("conv") or builds_a_weight(origins))
+        if self.wrapping.observer:
+            recomputation.carry(functools.partial(entered, self.wrapping, self.device))
+            result = self.wrapping.observer(func, args, kwargs, weight, names, suits_fp8)
+            marks.mark_result(Kind.PRODUCT, factors, result)
+            return result
         compute, rule = decide(self.wrapping.policy, names, suits_fp8)
         ambient, device = self.wrapping.ambient, factors[0].device.type
         if ambient != "fp32" and not torch.is_autocast_enabled(device):

@@ -1,5 +1,7 @@
 """`wrap`: a module that runs under a policy."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +67,8 @@ def check(model: Any, policy: Policy | Recipe | str) -> Policy:
         raise TypeError("a policy cannot reach into TorchScript. Wrap the original module instead.")
     policy = Policy.parse(policy)
     check_rules(policy.rules, [name for name, _ in model.named_parameters(remove_duplicate=False)])
+    if plan := vars(model).get("_fpmix_plan"):
+        return plan._settings.policy_for(policy, vars(model)["_fpmix_fp32_outputs"])
     if policy.param is not None:
         check_casts(model, {p: DTYPES[policy.param] for p in model.parameters() if p.is_floating_point()})
     return policy
@@ -80,7 +84,20 @@ def check_casts(model: nn.Module, dtypes: dict[nn.Parameter, torch.dtype]) -> No
         raise ValueError("FSDP2 has fixed the weights' types. Set the model up before its first forward.")
 
 
-def install(model: nn.Module, policy: Policy) -> Wrapping:
+@contextlib.contextmanager
+def installed(model: nn.Module, policy: Policy, everywhere: bool = False) -> Iterator[Wrapping]:
+    """The policy for a while, with the model's own back afterwards."""
+    before = {(module, name): vars(module).get(name) for module in model.modules() for name in _OVERRIDES}
+    try:
+        yield install(model, policy, everywhere)
+    finally:
+        for (module, name), value in before.items():
+            vars(module).pop(name, None)
+            if value is not None:
+                vars(module)[name] = value
+
+
+def install(model: nn.Module, policy: Policy, everywhere: bool = False) -> Wrapping:
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
@@ -94,7 +111,7 @@ def install(model: nn.Module, policy: Policy) -> Wrapping:
     for prefix, module in model.named_modules():
         forward = forwards[prefix]
         if isinstance(forward, Forward):
-            if forward.wrapping in kept:
+            if forward.wrapping in kept and not everywhere:
                 continue
             forward = forward.own
         forward = Forward(module, forward, passive if module in foreign else wrapping, prefix)
@@ -103,7 +120,7 @@ def install(model: nn.Module, policy: Policy) -> Wrapping:
 
 
 # What `install` sets on each module.
-OVERRIDES = ("forward", "_replicate_for_data_parallel")
+_OVERRIDES = ("forward", "_replicate_for_data_parallel")
 
 
 def _refuse() -> None:

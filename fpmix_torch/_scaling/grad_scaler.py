@@ -25,6 +25,9 @@ class GradScaler(torch.amp.GradScaler):
         **rule: The other fields of `ScaleRule`: `hysteresis`, `min_scale`, `max_scale`, `dynamic`.
     """
 
+    # For a trainer that must see `optimizer.step` go uncalled, at the cost of a sync on a GPU.
+    _skips_on_host = False
+
     def __init__(
         self,
         device: str | torch.device | None = None,
@@ -111,7 +114,7 @@ class GradScaler(torch.amp.GradScaler):
         # step, though, when it would create state.
         if not entry.found_inf.is_cpu and getattr(optimizer, "_step_supports_amp_scaling", False) and optimizer.state:
             lent = {"found_inf": entry.found_inf.float(), "grad_scale": getattr(optimizer, "grad_scale", None)}
-        if lent and not entry.found_inf.is_cpu:
+        if lent and not (entry.found_inf.is_cpu or self._skips_on_host):
             skip = False
         else:
             self._synced, skip = True, bool(entry.found_inf)
@@ -143,6 +146,10 @@ class GradScaler(torch.amp.GradScaler):
         """Whether any optimizer's latest step was skipped. It holds before and after `update`."""
         stepped = [entry.found_inf for entry in self._ledger.entries.values() if entry.stepped]
         return any(map(bool, stepped or [self._keeper.state.found_inf]))
+
+    def metrics(self) -> dict[str, float]:
+        """The scale, the gradient norm, and the skips in all and in a row, as of the last `update`."""
+        return self._keeper.metrics(self._enabled)
 
     def get_scale(self) -> float:
         return self._keeper.state.loss_scale.item() if self._enabled else 1.0

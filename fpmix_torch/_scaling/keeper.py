@@ -1,5 +1,6 @@
 """The scale, its counters and its rule: what all of torch's scalers are built on."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -58,6 +59,10 @@ class Keeper:
     def assign(self, state: ScalerState) -> None:
         for old, new in zip(self.state, ops.as_tensors(state, self.state.loss_scale.device), strict=True):
             old.copy_(new)
+
+    def metrics(self, enabled: bool) -> dict[str, float]:
+        values = {name: getattr(self.state, name).item() for name in scaler_dict.METRICS}
+        return values if enabled else values | {"loss_scale": 1.0, "grad_norm": math.nan}
 
     def state_dict(self) -> dict[str, Any]:
         return scaler_dict.to_dict(self.state, self.rule)

@@ -121,6 +121,9 @@ class ScaledOptimizer(torch.optim.Optimizer):
     def step_was_skipped(self) -> bool:
         return self._scaler.step_was_skipped
 
+    def metrics(self) -> dict[str, float]:
+        return self._scaler.metrics()
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._unscaled:
             # The step is being abandoned. The scale must still learn of an overflow.

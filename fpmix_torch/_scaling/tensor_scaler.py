@@ -64,6 +64,10 @@ class TensorScaler:
             verdicts, self._verdicts = self._verdicts, []
             self._keeper.update(*ops.merge(verdicts))
 
+    def metrics(self) -> dict[str, float]:
+        """The scale, the gradient norm, and the skips in all and in a row, as of the last `update`."""
+        return self._keeper.metrics(self._enabled)
+
     def to_(self, device: torch.device | str) -> None:
         """Moves the scaler's state to `device`."""
         self._keeper.place(device)

@@ -17,13 +17,13 @@ def after_this(work: Callable[[], None]) -> None:
 
 def at_start(output: Any, hook: Callable[[], None]) -> None:
     """Calls `hook` when a backward pass first reaches a model's output."""
-    if tensors := [x for x in _tensors(output) if x.requires_grad]:
+    if tensors := [x for x in tensors_of(output) if x.requires_grad]:
         torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: hook(), mode="any")
 
 
-def _tensors(tree: Any) -> Iterator[Tensor]:
+def tensors_of(tree: Any) -> Iterator[Tensor]:
     for leaf in tree_leaves(tree):
         if isinstance(leaf, Tensor):
             yield leaf
         elif dataclasses.is_dataclass(leaf):
-            yield from _tensors([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+            yield from tensors_of([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])

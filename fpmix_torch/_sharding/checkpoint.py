@@ -28,8 +28,8 @@ _OUTLINE = "outline.pt"
 def save(path: Location, /, **parts: Any) -> None:
     """Saves each part in the folder `path`, in place of the checkpoint there. Every rank must call it.
 
-    A part is anything with a `state_dict`, or plain values and tensors. What is not sharded is taken to be
-    the same on all ranks. If the save is cut off, the previous checkpoint stays whole.
+    A part is anything with a `state_dict`, or plain values and tensors. What is not sharded is saved as
+    rank 0 has it. If the save is cut off, the previous checkpoint stays whole.
     """
     states = {name: _state_of(part) for name, part in parts.items()}
     shapes = {name: _shapes(part) for name, part in parts.items()}
@@ -41,7 +41,7 @@ def save(path: Location, /, **parts: Any) -> None:
         raise TypeError("a part holds an object that could not be loaded safely. Save plain values.") from error
     with checkpoints.saving(path, "torch", parts, _is_first(), _barrier) as folder, _dcp() as dcp:
         if tensors := _tensors(states):
-            dcp.save(tensors, checkpoint_id=folder)
+            dcp.save(tensors, checkpoint_id=folder, planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True))
         if _is_first():
             (folder / _OUTLINE).write_bytes(outline.getvalue())
 

@@ -1,4 +1,4 @@
-"""`plan` for torch: runs one forward pass on fake tensors, and asks the planner."""
+"""`plan` for torch: runs one step on fake tensors, and asks the planner."""
 
 import copy
 import itertools
@@ -17,7 +17,9 @@ from fpmix.config.planning.settings import Settings
 from fpmix_torch._lowbit.initialize import narrowable
 from fpmix_torch._ops import shards
 from fpmix_torch._policy.mode import DTYPES
-from fpmix_torch._policy.wrap import check, policy_of, wrap
+from fpmix_torch._policy.wrap import check, foreign_parameters, policy_of, wrap
+from fpmix_torch._sharding import backward
+from fpmix_torch._sharding.peak import Peak
 
 
 def plan(
@@ -52,45 +54,50 @@ def floating(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if p.is_floating_point()}
 
 
+def stored_dtypes(model: nn.Module, settings: Settings) -> dict[nn.Parameter, torch.dtype]:
+    large, foreign = narrowable(model), foreign_parameters(model)
+    return {
+        p: DTYPES[settings.stored if name in large else "fp32"]
+        for name, p in floating(model).items()
+        if p not in foreign
+    }
+
+
 def _profile(model: nn.Module, inputs: Any, kwargs: Any, settings: Settings) -> Profile:
     mode, large = FakeTensorMode(allow_non_fake_inputs=True), narrowable(model)
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     def fake(x: Tensor) -> Tensor:
-        dtype = DTYPES[settings.stored] if id(x) in stored else x.dtype
+        dtype = stored.get(id(x), x.dtype)
         with mode:
             made = torch.empty(x.shape, dtype=dtype, device=device, requires_grad=x.requires_grad)
             return nn.Parameter(made, x.requires_grad) if isinstance(x, nn.Parameter) else made
 
-    stored = {id(p) for name, p in model.named_parameters() if name in large}
-    twin = copy.deepcopy(model, {id(x): fake(x) for x in itertools.chain(model.parameters(), model.buffers())})
+    stored = {id(p): dtype for p, dtype in stored_dtypes(model, settings).items()}
+    attributes = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor)]
+    twin = copy.deepcopy(model, {id(x): fake(x) for x in (*model.parameters(), *model.buffers(), *attributes)})
     if policy := settings.policy_for(policy_of(model)):
         wrap(twin, policy)
     inputs, kwargs = tree_map_only(Tensor, fake, (inputs, kwargs))
-    watcher, saved = _Watcher(twin), {}
-
-    def keep(x: Tensor) -> Tensor:
-        saved[x.untyped_storage()._cdata] = x.untyped_storage()
-        return x
-
+    watcher, peak = _Watcher(twin), Peak([*twin.parameters(), *twin.buffers()])
+    for p in twin.parameters():
+        if p.requires_grad:
+            p.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))  # The plan counts these itself.
     try:
-        with mode, watcher, torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-            output = twin(*inputs, **kwargs)
+        with mode, peak, torch.enable_grad():
+            with watcher:
+                results = [x for x in backward.tensors_of(twin(*inputs, **kwargs)) if x.requires_grad]
+            if losses := [x for x in results if not x.ndim] or results:
+                torch.autograd.backward(losses, [torch.ones_like(x) for x in losses])
     except RuntimeError as error:
         error.add_note("plan runs the model on tensors with no values, so its forward must not depend on any.")
         raise
-    for x in tree_leaves(output):
-        if isinstance(x, Tensor):
-            keep(x)
-    for x in itertools.chain(twin.parameters(), twin.buffers()):
-        saved.pop(x.untyped_storage()._cdata, None)
-
     modules = watcher.modules()
     parameters = [
         Parameter(name, tuple(p.shape), p.requires_grad, name in large, modules[id(p)])
         for name, p in sorted(floating(twin).items(), key=lambda pair: watcher.turn_of(pair[1]))
     ]
-    return Profile("torch", tuple(parameters), sum(storage.nbytes() for storage in saved.values()))
+    return Profile("torch", tuple(parameters), peak.bytes)
 
 
 class _Watcher(TorchDispatchMode):

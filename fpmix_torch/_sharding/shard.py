@@ -1,6 +1,6 @@
 """`shard`: carries out a plan on FSDP2."""
 
-import itertools
+import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -12,8 +12,9 @@ from fpmix_torch._lowbit import fp8_training
 from fpmix_torch._policy.mode import DTYPES
 from fpmix_torch._policy.wrap import Model, cast_parameter, policy_of, wrap
 from fpmix_torch._sharding.collectives import ForFsdp
-from fpmix_torch._sharding.profile import check_unsharded, floating
+from fpmix_torch._sharding.profile import check_unsharded, floating, stored_dtypes
 from fpmix_torch._sharding.replicated import Replicated
+from fpmix_torch._sharding.tidy import Tidy
 
 
 def shard(
@@ -47,13 +48,16 @@ def shard(
         raise ValueError("pin_memory=True needs a GPU. Leave it out.")
     if fp8_training.is_set_up(model):
         raise ValueError(fp8_training.NOT_SHARDED)
+    saved = model.state_dict().keys()
+    if lost := [name for name, buffer in model.named_buffers() if buffer.is_meta and name not in saved]:
+        warnings.warn(
+            f"no checkpoint holds the buffers {', '.join(lost[:4])}. Compute them after to_empty.", stacklevel=2
+        )
 
     if policy is not None:
         wrap(model, policy)
-    for parameter in plan._profile.parameters:
-        weight = weights[parameter.name]
-        if parameter.large:
-            cast_parameter(weight, DTYPES[settings.stored])
+    for weight, dtype in stored_dtypes(model, settings).items():
+        cast_parameter(weight, dtype)
         weight.data = weight.data.contiguous()
     sharded = {weights[name] for chunk in plan.chunks for name in chunk.parameters}
     replicated = {name: p for name, p in model.named_parameters() if p not in sharded}
@@ -82,13 +86,12 @@ def shard(
         if settings.reduced == "fp8":
             module.set_custom_reduce_scatter(ForFsdp())
         modules.append(module)
-    for module, following in itertools.pairwise([modules[-1], *modules[:-1]]):
-        module.set_modules_to_forward_prefetch([following])
+    Tidy([modules[-1], *modules[:-1]])
     if replicated:
         Replicated(model, replicated)
     for weight in sharded:
         weight.grad, weight.data, weight.__class__ = None, weight.new_empty(0), _Replaced
-    vars(model)["_fpmix_plan"] = plan
+    vars(model).update(_fpmix_plan=plan, _fpmix_fp32_outputs=fp32_outputs)
     return model
 
 

@@ -105,3 +105,7 @@ def test_nnx_objects_and_a_train_state(tmp_path):
     loaded = fpmix.load(tmp_path, **fresh)
     assert_same_bits((fresh["model"], loaded["state"].params), (saved["model"], saved["state"].params))
     assert loaded["state"].step == 1
+    fpmix.save(tmp_path, step=1001)
+    assert fpmix.load(tmp_path, step=jnp.int32(0))["step"] == 1001
+    with pytest.raises(ValueError, match="bfloat16"):
+        fpmix.load(tmp_path, step=jnp.bfloat16(0))

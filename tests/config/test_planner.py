@@ -81,12 +81,23 @@ class Model(nn.Module):
 
 def test_torchs_profile():
     with torch.device("meta"):
-        plain, recomputing = (fpmix_torch.plan(Model(x), torch.zeros(50, dtype=int), **ROOM) for x in (False, True))
+        plain, recomputing = (fpmix_torch.plan(Model(x), torch.zeros(2000, dtype=int), **ROOM) for x in (False, True))
     assert [chunk.module for chunk in plain.chunks] == ["", *(f"layers.{i}" for i in reversed(range(9)))]
     assert {"head.weight", "head.bias", "read_from_outside.weight"} <= set(plain.chunks[0].parameters)
-    # The tokens, the table's rows, each layer's input and its tanh, the head's input, and the output.
-    assert plain.memory["activations"] == 50 * (8 + 4 * (64 * 20 + 99))
-    assert recomputing.memory["activations"] == 50 * (8 + 4 * (64 * 11 + 99))
+    for plan, model in ((plain, Model()), (recomputing, Model(True))):
+        assert plan.memory["activations"] == pytest.approx(
+            peak_by_the_profiler(model, torch.zeros(2000, dtype=int)), rel=0.1
+        )
+    assert recomputing.memory["activations"] < 0.8 * plain.memory["activations"]
+
+
+def peak_by_the_profiler(model, tokens):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        (output := model(tokens)).backward(torch.ones_like(output))
+    events = sorted(
+        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
+    return max(itertools.accumulate(e.nbytes() for e in events))
 
 
 def test_jaxs_profile():
@@ -96,8 +107,8 @@ def test_jaxs_profile():
     params = {name: {"w": jax.ShapeDtypeStruct((2**16, 2**16), jnp.float32)} for name in "az"}
     plan = fpmix.plan(function, params, jax.ShapeDtypeStruct((8, 2**16), jnp.float32), **ROOM)
     assert [chunk.parameters for chunk in plan.chunks] == [("z/w",), ("a/w",)]
-    # The input, the sine and its derivative, and the output.
-    assert plan.memory["activations"] == 4 * 8 * 2**16 * 4
+    # The input, the sine and its derivative, and the output; JAX may add a tangent of zeros.
+    assert plan.memory["activations"] / (8 * 2**16 * 4) in (4, 5)
 
 
 def test_a_plan_saves_and_format_1_keeps_opening(tmp_path):

@@ -1,5 +1,6 @@
 """`make gpu-static`: what NVIDIA's own library and XLA's GPU compiler can check with no GPU."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -88,6 +89,38 @@ def test_a_whole_fp8_step_compiles_with_our_calls_and_gathers_nothing(h100s, cou
     calls = re.findall(r'custom_call_target="fpmix_(\w+)"', text)
     assert set(calls) == {"quantize", "matmul_nt", "unscale", "update_scale", "adam"} and calls.count("matmul_nt") == 5
     assert "all-gather" not in text and ("all-reduce" in text) == (count > 1)
+
+
+@pytest.mark.parametrize("level", ["O0", "O3"])
+def test_a_sharded_step_stays_within_its_plans_peak(h100s, level):
+    mesh, x = h100s(2), jax.ShapeDtypeStruct((256, 2048), jnp.float32)
+    model = nn.Sequential([layer for _ in range(24) for layer in (nn.Dense(2048, use_bias=False), jnp.tanh)])
+
+    def measured_and_predicted(**settings):
+        plan = fpmix.plan(model, x, memory_budget=1e12, world_size=2, opt_level=level, **settings)
+        sharded = dataclasses.replace(fpmix.shard(model, plan), mesh=mesh)
+        tx = sharded.optimizer(optax.chain(fpmix.dynamic_scale(), fpmix.adamw(1e-3, opt_level=level)))
+        params = jax.eval_shape(lambda x: sharded.place(model.init(jax.random.key(0), x)), x)
+        shapes, rows = jax.eval_shape(tx.init, params), NamedSharding(mesh, P("data"))
+        state = jax.tree.map(lambda x: rows if x.ndim else NamedSharding(mesh, P()), shapes)
+
+        def step(params, state, x):
+            if plan.host_bytes:
+                state = jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Host) if x.ndim else x, state)
+            return fpmix.apply_gradients(tx, jax.grad(lambda p: sharded(p, x).sum())(params), state, params)
+
+        options = {"in_shardings": (rows, state, rows), "donate_argnums": (0,) if plan.host_bytes else (0, 1)}
+        program = jax.jit(step, **options).lower(params, shapes, x).compile()
+        # S(5) marks host memory.
+        assert ("S(5)" in program.as_text()) == bool(plan.host_bytes)
+        used = program.memory_analysis()
+        return used.argument_size_in_bytes + used.temp_size_in_bytes, plan.peak_bytes
+
+    for search in ("optimal", "min_waste"):
+        measured, predicted = measured_and_predicted(search=search, cpu_offload=False)
+        assert 0.7 * predicted < measured <= predicted
+    # With no device, XLA takes every argument to be on the GPU. So this shows only that offloading compiles.
+    measured_and_predicted(cpu_offload=True)
 
 
 def test_the_portable_cast_is_not_optimised_away(h100s):

@@ -217,6 +217,7 @@ def test_mistakes():
         (lambda: fpmix.shard(lambda p, x: Net().apply(p, x).sum(0), model.plan)(initial(), X), "row for each example"),
         (lambda: fpmix.shard(Net(), model.plan, pin_memory=False), "pinned"),
         (lambda: fpmix.shard(dropping, model.plan), "state besides"),
+        (lambda: model(initial(), X, np.ones(8)), "first axes"),
         (lambda: sharded(4), "for 4 devices"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -263,3 +264,44 @@ pickle.dump(runpy.run_path({__file__!r})["run"](0, "{tmp_path}", 3, True)[0], op
     exported = safetensors.flax.load_file(tmp_path / "model.safetensors")
     assert "Dense_0/kernel" in exported
     assert_same_bits(exported, first[0][:6])
+
+
+class Awkward(nn.Module):
+    """A scalar, a tied table, a loop with a constant carry, a branch, and a checkpointed block."""
+
+    @nn.compact
+    def __call__(self, x):
+        table = self.param("table", nn.initializers.normal(0.1), (96, 96))
+        y = nn.RNN(nn.GRUCell(96))((x @ table)[:, None] * jnp.ones((1, 2, 1)))[:, -1]
+        y = jax.lax.cond(y.sum() < np.inf, lambda: y, lambda: jnp.zeros(y.shape))
+        return nn.remat(Net)()(y) @ table.T * self.param("gain", nn.initializers.ones, ())
+
+
+def test_an_awkward_model_with_offloaded_accumulation():
+    model = fpmix.shard(Awkward(), fpmix.plan(Awkward(), X[:6], memory_budget=1e9, world_size=2, search="min_waste"))
+    params, tx, results = (
+        jax.jit(Awkward().init)(jax.random.key(0), X),
+        optax.MultiSteps(fpmix.adamw(0.1, eps=1e-2), 2),
+        [],
+    )
+    for function, each, own in ((model, model.optimizer(tx), model.place(params)), (Awkward().apply, tx, params)):
+
+        @jax.jit
+        def step(params, state, x, function=function, each=each):
+            return fpmix.apply_gradients(each, jax.grad(loss_of, 1)(function, params, x), state, params)
+
+        results.append(step(*step(own, each.init(own), X), -X[::-1] / 2)[0])
+    assert_close(*results, rtol=1e-4, atol=1e-6)
+    assert relative_error(results[0], params) > 0.01
+
+
+def test_a_scan_over_microbatches_reduces_once():
+    def loss(params, x):
+        each = jax.checkpoint(functools.partial(loss_of, Net().apply, params))
+        return jax.lax.map(each, x.reshape(3, -1, 96)).mean()
+
+    model = fpmix.shard(loss, fpmix.plan(loss, initial(), X[:6], memory_budget=1e9, world_size=2))
+    gradient = jax.jit(jax.grad(model)).lower(params := model.place(initial()), X).compile()
+    assert_close(gradient(params, X), jax.grad(loss_of, 1)(Net().apply, initial(), X), rtol=1e-4, atol=1e-7)
+    reductions = [line for line in gradient.as_text().splitlines() if " reduce-scatter(" in line]
+    assert len(reductions) == 3 and not any("while" in line for line in reductions)

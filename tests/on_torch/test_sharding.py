@@ -148,7 +148,8 @@ def check_accumulation_without_sync(rank, level):
     }
     model, twin = sharded(settings), sharded(settings)
     (_, optimizer, _), (_, other, _) = (
-        ft.configure(m, torch.optim.SGD(m.parameters()), policy="fp32", init_scale=64) for m in (model, twin)
+        ft.configure(m, torch.optim.SGD(m.parameters()), policy=settings["compute_dtype"] or "fp32", init_scale=64)
+        for m in (model, twin)
     )
     for step in range(3):
         model.set_requires_gradient_sync(step == 2)
@@ -204,6 +205,27 @@ def check_ranks_that_start_apart_or_skip_a_layer(rank, _):
     ft.shard(model, plan)(torch.ones(2, 64)).y.sum().backward()
     assert [gain.grad is not None for gain in model.gains] == [True, True, False]
     return whole([*model.parameters(), model.gains[0].grad, model.gains[1].grad])
+
+
+def check_evaluation_and_a_skipped_layer_leave_nothing_behind(rank, _):
+    class Optional(nn.Sequential):
+        def forward(self, x, skips=False):
+            return self[2](self[0](x) if skips else self[1](self[0](x)))
+
+    x, model = torch.ones(2, 64), Optional(*(nn.Linear(64, 64) for _ in range(3))).bfloat16()
+    ft.shard(model, ft.plan(model, x, memory_budget=1e9, world_size=2, opt_level="O1"), fp32_outputs=False)
+    with torch.no_grad():
+        before = ft.initialize(model, policy="bf16")[0](x)
+        model(x, skips=True)
+        assert before.dtype == torch.bfloat16 and isinstance(model[0].weight, DTensor)
+        model[1].weight.mul_(2)
+        assert not torch.equal(model(x), before)
+    norms = []
+    for _ in range(2):
+        loss = model(x).sum()
+        model.zero_grad(), loss.backward()
+        norms.append(ft.clip_grad_norm_(model.parameters(), 1e9))
+    assert norms[0] == norms[1]
 
 
 def check_mistakes(rank, _):
@@ -281,6 +303,7 @@ CHECKS = {
     check_predicted_bytes: [("O0", "adam"), ("O1", "adam"), ("O2", "adam"), ("O3", "adam"), ("O1", "sgd")],
     check_the_plan_is_carried_out: [None],
     check_ranks_that_start_apart_or_skip_a_layer: [None],
+    check_evaluation_and_a_skipped_layer_leave_nothing_behind: [None],
     check_mistakes: [None],
     check_any_placement: [None],
     check_ddp: [("bf16", {}), ("fp8", {"gradient_as_bucket_view": True}), ("fp8", {"find_unused_parameters": True})],

@@ -172,6 +172,10 @@ def for_model(plan: Any, framework: str, parameters: Mapping[str, Any] | None, o
         if differing := sorted(given ^ {(p.name, p.shape) for p in plan._profile.parameters}):
             names = ", ".join(f"{name} {shape}" for name, shape in differing[:4])
             raise ValueError(f"this plan is another model's: the two differ in {names}. Plan again.")
+        if thawed := [
+            p.name for p in plan._profile.parameters if getattr(parameters[p.name], "requires_grad", 0) > p.trainable
+        ]:
+            raise ValueError(f"{thawed[0]} was frozen when this plan was made, so it has no room for it. Plan again.")
     settings = dataclasses.replace(plan._settings, **{name: x for name, x in options.items() if x is not None})
     return plan if settings == plan._settings else solve(plan._profile, settings)
 

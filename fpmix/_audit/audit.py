@@ -1,0 +1,71 @@
+"""`audit`: one step in float32, with each product measured."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fpmix import _trees
+from fpmix._audit import nonfinite
+from fpmix._audit.observer import observe
+from fpmix._policy.interpreter import observing
+from fpmix._policy.wrap import is_module, wrap
+from fpmix.config import Policy, Recipe
+from fpmix.config.auditing.advice import Limits, advise
+from fpmix.config.auditing.records import Records
+from fpmix.config.auditing.report import Audit
+from fpmix_kernels.portable.scaling import widened
+
+
+def audit(
+    loss_fn: Callable[..., Any],
+    params: Any,
+    /,
+    *inputs: Any,
+    target: Policy | Recipe | str = "fp8",
+    threshold: float = 20.0,
+    headroom: float = 4.0,
+) -> Audit:
+    """Runs `loss_fn(params, *inputs)` and its gradient in float32, and measures what `target` would do.
+
+    Args:
+        threshold: A product needs more precision if one of its arrays has fewer decibels of signal to noise.
+        headroom: In fp16 it also does if a value that many times larger would overflow.
+    """
+    policy, limits, records = Policy.parse(target), Limits.checked(threshold, headroom), Records()
+    if is_module(loss_fn, "flax.linen") or is_module(loss_fn, "flax.nnx"):
+        raise TypeError("audit takes a loss function of (params, *inputs), not the model.")
+    # Its output stays float32 whatever the target's is.
+    watched = wrap(loss_fn, Policy(policy.compute, activations=policy.activations, rules=policy.rules))
+    count = sum(hasattr(x, "shape") for x in jax.tree.leaves(params))
+
+    def step(function: Callable[..., Any], differentiate: bool, *arrays: Any) -> Any:
+        flat = _trees.of_arrays(function, (params, *inputs), {})[0]
+        weights = {i: widened(jnp, x) for i, x in enumerate(arrays[:count]) if _trees.is_float(x)}
+
+        def loss(weights: dict[int, Any]) -> jax.Array:
+            return _scalar(flat(*(weights.get(i, x) for i, x in enumerate(arrays))))
+
+        return (jax.value_and_grad(loss) if differentiate else loss)(weights)
+
+    def measured(*arrays: Any) -> tuple[Any, Any]:
+        loss, grads = step(watched, True, *arrays)
+        return loss, jnp.array([jnp.isfinite(grad).all() for grad in grads.values()]).all()
+
+    arrays = _trees.of_arrays(loss_fn, (params, *inputs), {})[1]
+    with observing(functools.partial(observe, records)):
+        loss, finite = jax.device_get(jax.jit(measured)(*arrays))
+    jax.effects_barrier()
+    culprit = None
+    if not (finite and math.isfinite(loss) and records.are_finite()):
+        culprit = nonfinite.given(params, inputs) or nonfinite.first(functools.partial(step, loss_fn), arrays)
+    return advise(records, policy, limits, float(loss), culprit)
+
+
+def _scalar(loss: Any) -> jax.Array:
+    if not _trees.is_float(loss) or loss.size != 1:
+        raise TypeError("loss_fn must return one float scalar. Take its mean, and leave out any other results.")
+    return loss.reshape(())

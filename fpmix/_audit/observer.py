@@ -1,0 +1,82 @@
+"""Runs a product in float32, and sends its statistics to the host. A callback gets out of any loop or branch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+from fpmix import ops
+from fpmix._policy.products import Verdict
+from fpmix.config import Recipe
+from fpmix.config.auditing.records import Record, Records, casts_of
+from fpmix_kernels import contraction
+from fpmix_kernels.portable.statistics import EXPONENTS, Meter
+
+
+def _count(exponents: jax.Array) -> jax.Array:
+    return jnp.zeros(EXPONENTS, jnp.int32).at[exponents].add(1, mode="promise_in_bounds")
+
+
+_METER = Meter(jnp, ops, jax.lax.optimization_barrier, _count)
+# Jitted, so that arrays of one shape are traced once.
+_summary, _gradient = jax.jit(_METER.summary), jax.jit(_METER.gradient, static_argnums=1)
+
+
+def observe(records: Records, eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
+    # Without the transforms, which read like `jvp(Model)`.
+    module = "/".join(scope for scope in str(source_info_util.current_name_stack()).split("/") if "(" not in scope)
+    compute = verdict.decision.compute
+    record = records.of(eqn.primitive.name, verdict.path, module, jnp.shape(rhs), compute)
+    lhs, rhs, weight = jnp.asarray(lhs, jnp.float32), jnp.asarray(rhs, jnp.float32), int(verdict.weight != 0)
+
+    def as_written(x: Any, w: Any) -> Any:
+        operands = (x, w) if weight else (w, x)
+        return eqn.primitive.bind(*operands, **{**eqn.params, "preferred_element_type": jnp.dtype(jnp.float32)})
+
+    def as_matrices(x: Any, w: Any, flipped: bool) -> Any:
+        return _measured(record, lambda x, w: x @ w.mT, x, w if flipped else w.mT)
+
+    with jax.default_matmul_precision("highest"):
+        if isinstance(compute, Recipe):
+            y = contraction.contract(jnp, as_matrices, lhs, rhs, eqn.params["dimension_numbers"], weight)
+        else:
+            y = _measured(record, as_written, *((lhs, rhs) if weight else (rhs, lhs)))
+    return y.astype(eqn.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+
+
+def _measured(record: Record, product: Callable[..., Any], x: Any, w: Any) -> jax.Array:
+    if not (x.size and w.size):
+        return product(x, w)
+    casts = casts_of(record.compute)
+
+    def note(*summaries: Any) -> None:
+        for role, summary in zip(("x", "w", "output"), summaries, strict=True):
+            record.add(role, summary)
+
+    def on_result(dy: jax.Array) -> None:
+        jax.debug.callback(functools.partial(record.add, "dy"), _gradient(dy, casts["dy"]))
+
+    def on_factor(grad: jax.Array) -> None:
+        jax.debug.callback(record.add_gradient, _METER.amax(grad))
+
+    y = product(*(_tapped(on_factor, a) if record.compute == "fp16" else a for a in (x, w)))
+    factors = jax.lax.stop_gradient((x, w))
+    summaries, narrow = _METER.forward(product, factors, (casts["x"], casts["w"]), casts["output"])
+    jax.debug.callback(note, *summaries, _summary(jax.lax.stop_gradient(y), narrow))
+    return _tapped(on_result, y)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tapped(on_gradient: Callable[[jax.Array], None], x: jax.Array) -> jax.Array:
+    return x
+
+
+def _show_gradient(on_gradient: Callable[[jax.Array], None], _: None, grad: jax.Array) -> tuple[jax.Array]:
+    on_gradient(grad)
+    return (grad,)
+
+
+_tapped.defvjp(lambda _, x: (x, None), _show_gradient)

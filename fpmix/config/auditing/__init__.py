@@ -1,0 +1,1 @@
+"""The audit's records, advice and report. A front end takes the measurements."""

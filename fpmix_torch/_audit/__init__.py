@@ -1,0 +1,1 @@
+"""`audit` for torch."""

@@ -1,0 +1,100 @@
+"""`audit`: one step in float32, with each product measured."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpmix.config import Policy, Recipe
+from fpmix.config.auditing.advice import Limits, advise
+from fpmix.config.auditing.records import Records
+from fpmix.config.auditing.report import Audit
+from fpmix_kernels.portable.scaling import widened
+from fpmix_torch._audit import nonfinite
+from fpmix_torch._audit.observer import Observer
+from fpmix_torch._ops import namespace as xp
+from fpmix_torch._ops import scaling
+from fpmix_torch._policy.wrap import check, installed
+from fpmix_torch._sharding.profile import check_unsharded
+
+
+def audit(
+    model: nn.Module,
+    loss_fn: Callable[[Any], Tensor],
+    target: Policy | Recipe | str = "fp8",
+    *,
+    threshold: float = 20.0,
+    headroom: float = 4.0,
+) -> Audit:
+    """Runs `loss_fn(model)` and its backward in float32, and measures what `target` would do.
+
+    The model, its gradients, its buffers and the random generators are left as they were.
+
+    Args:
+        threshold: A product needs more precision if one of its arrays has fewer decibels of signal to noise.
+        headroom: In fp16 it also does if a value that many times larger would overflow.
+    """
+    check_unsharded(model)
+    policy, limits, records = check(model, target), Limits.checked(threshold, headroom), Records()
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function that takes the model, not {loss_fn!r}. Pass the target third.")
+    with installed(model, Policy("fp32"), everywhere=True) as wrapping, _running(model) as modules:
+        wrapping.observer = Observer(records, policy, modules)
+        loss, finite = _step(model, loss_fn)
+        culprit, wrapping.observer = None, None
+        if not (finite and math.isfinite(loss) and records.are_finite()):
+            culprit = nonfinite.given(model) or nonfinite.first(lambda: _step(model, loss_fn), modules)
+    return advise(records, policy, limits, loss, culprit)
+
+
+class _Step(nn.Module):
+    """Backward runs in here too, since a checkpoint's recomputation must find the same tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss_fn: Callable[[Any], Tensor]) -> float:
+        loss = loss_fn(self.model)
+        if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1):
+            raise TypeError("loss_fn must return one float scalar. Take its mean, and leave out any other results.")
+        if loss.requires_grad:
+            loss.backward()
+        return loss.item()
+
+
+def _step(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> tuple[float, bool]:
+    """On float32 stand-ins for the parameters. Returns the loss, and whether the gradients are finite."""
+    step, flags = _Step(model), []
+
+    def check_and_free(weight: Tensor) -> None:
+        flags.append(scaling.measure([weight.grad])[0])  # type: ignore[list-item]
+        weight.grad = None
+
+    tensors = {name: widened(xp, buffer).clone() for name, buffer in step.named_buffers()}
+    for name, p in step.named_parameters():
+        tensors[name] = nn.Parameter(widened(xp, p.detach()), p.requires_grad)
+        if p.requires_grad:
+            tensors[name].register_post_accumulate_grad_hook(check_and_free)
+    with torch.enable_grad(), torch.random.fork_rng({x.device for x in tensors.values() if x.is_cuda}):
+        return torch.func.functional_call(step, tensors, (loss_fn,)), not any(flags)
+
+
+@contextlib.contextmanager
+def _running(model: nn.Module) -> Iterator[list[str]]:
+    """Gives a list whose last entry is the path of the module that is running."""
+    paths = [""]
+
+    def leave(*_: Any) -> None:
+        paths.pop()
+
+    with contextlib.ExitStack() as hooks:
+        for path, module in model.named_modules():
+            hooks.enter_context(
+                module.register_forward_pre_hook(lambda *_, path=path: paths.append(path), prepend=True)
+            )
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield paths

@@ -1,0 +1,221 @@
+"""`audit`, on one model in both frameworks, against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from flax import linen, nnx
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fpmix
+import fpmix_torch
+from support import assert_same_bits, normal
+
+X, TARGET = normal(8, 32, 48), normal(9, 32, 48)
+
+
+def weights(**factors):
+    return {name: normal(i, 48, 48) / 7 * np.float32(factors.get(name, 1)) for i, name in enumerate("abc")}
+
+
+class InJax:
+    def __init__(self, params, x=X, gain=1.0):
+        self.params, self.x, self.gain = params, x, gain
+
+    def loss(self, params, x):
+        for name in "abc":
+            x = jnp.tanh(jax.nn.standardize(x @ params[name], algorithm="stable"))
+        return self.gain * jnp.square(x - TARGET).mean()
+
+    def audit(self, **options):
+        return fpmix.audit(self.loss, self.params, self.x, **options)
+
+    def loss_under(self, policy):
+        return float(fpmix.wrap(self.loss, policy)(self.params, self.x))
+
+
+class InTorch(nn.Module):
+    def __init__(self, params, x=X, gain=1.0):
+        super().__init__()
+        self.x, self.gain = torch.tensor(x), gain
+        for name, value in params.items():
+            setattr(self, name, nn.Parameter(torch.tensor(value)))
+
+    def forward(self):
+        x = self.x
+        for weight in (self.a, self.b, self.c):
+            x = nn.functional.layer_norm((x @ weight).float(), (48,)).tanh()
+        return self.gain * (x - torch.tensor(TARGET)).square().mean()
+
+    def audit(self, **options):
+        return fpmix_torch.audit(self, lambda model: model(), **options)
+
+    def loss_under(self, policy):
+        return fpmix_torch.wrap(self, policy)().item()
+
+
+@pytest.fixture(params=[InJax, InTorch])
+def Model(request):
+    return request.param
+
+
+def decibels(noise):
+    return -10 * np.log10(noise)
+
+
+def advice(report):
+    return {row.path: row.advice for row in report.rows if row.advice}
+
+
+@pytest.mark.parametrize("target", ["fp16", "fp8"])
+def test_the_statistics(Model, target):
+    x, params = X * np.logspace(-9, 1, 48, dtype=np.float32), weights()
+    row = Model(params, x).audit(target=target).rows[0]
+
+    def narrow(a):
+        scale = 2 ** np.ceil(np.log2(np.abs(a).max() / 448)) if target == "fp8" else 1
+        return (a / scale).astype(ml_dtypes.float8_e4m3fn if target == "fp8" else np.float16).astype(float) * scale
+
+    y = (narrow(x) @ narrow(params["a"])).astype(ml_dtypes.bfloat16 if target == "fp8" else np.float16).astype(float)
+    for found, exact, rounded in ((row.x, x, narrow(x)), (row.output, x @ params["a"], y)):
+        assert found.amax == pytest.approx(np.abs(exact).max()) and found.underflow == np.mean(rounded == 0)
+        assert found.snr == pytest.approx(
+            decibels(np.mean(np.square(rounded - exact).sum(1) / np.square(exact).sum(1))), abs=0.05
+        )
+    assert row.w.snr == pytest.approx(
+        decibels(np.square(narrow(params["a"]) - params["a"]).sum() / np.square(params["a"]).sum())
+    )
+    assert row.x.underflow > 0.1 and row.x.histogram == tuple(np.bincount(np.frexp(x)[1].ravel() + 126, minlength=256))
+    assert row.dy.snr == pytest.approx(25.5 if target == "fp8" else 73.7, abs=1)
+
+
+def test_a_planted_overflow_is_named_alone_and_mended(Model):
+    model = Model(weights(b=1e5))
+    report = model.audit(target="fp16")
+    assert advice(report) == {"b": "fp32"} and report.rows[1].output.overflow > 0.1 and report.first_nonfinite is None
+    assert not np.isfinite(model.loss_under("fp16"))
+    assert model.loss_under(report.policy) == pytest.approx(report.loss, rel=0.01)
+
+
+def test_headroom_threshold_and_the_targets_own_rules(Model):
+    near = Model(weights(b=1e4))
+    assert [advice(near.audit(target="fp16", headroom=x)) for x in (1, 4)] == [{}, {"b": "fp32"}]
+    report = Model(weights()).audit(target=fpmix.Policy("fp8", rules={"c": "bf16"}), threshold=30)
+    assert advice(report) == {"a": "bf16", "b": "bf16"} and report.policy.rules[-1] == ("c", "bf16")
+
+
+def test_one_huge_token_does_not_hide_the_others(Model):
+    x = X.copy()
+    x[0] *= 1e6
+    assert [advice(Model(weights(), x).audit(target=t)) for t in ("fp8", "fp8:rowwise")] == [{"a": "bf16"}, {}]
+
+
+def test_the_loss_scale(Model):
+    report = Model(weights()).audit(target="fp16")
+    assert Model(weights(), gain=2.0**10).audit(target="fp16").loss_scale == report.loss_scale / 2**10
+    largest = max(np.abs(g).max() for g in jax.grad(InJax(None).loss)(weights(), X).values())
+    assert 65504 / 8 < largest * report.loss_scale <= 65504 / 4
+    # Too small for any scale: the estimate of what underflows, against the real cast.
+    faint = Model(weights(), gain=2.0**-38).audit(target="fp16")
+    dy = jax.grad(lambda y: jnp.square(jnp.tanh(jax.nn.standardize(y)) - TARGET).mean())(X) * 2.0**-14
+    assert faint.loss_scale == 2**24 and len(advice(faint)) == 3
+    assert faint.rows[2].dy.snr == pytest.approx(
+        decibels(np.square(np.float16(dy) - dy).sum() / np.square(dy).sum()), abs=6
+    )
+
+
+def test_a_parameter_that_is_not_finite(Model):
+    report = Model(weights(b=np.nan)).audit()
+    assert "b" in report.first_nonfinite.split()[0] and "non-finite" in repr(report)
+
+
+def test_the_table_and_the_plot(tmp_path):
+    report = InTorch(weights(b=1e5)).audit(target="fp16")
+    assert "1 of 3 products need more precision: b" in repr(report) and report._repr_html_().count("<tr>") == 13
+    for each in (report, InTorch(weights()).audit()):
+        each.plot(tmp_path / "plot.png")
+        assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("bad", [{"threshold": "high"}, {"headroom": 0.5}, {"target": "fp4"}])
+def test_bad_settings(Model, bad):
+    with pytest.raises((TypeError, ValueError), match=r"threshold|headroom|fp4"):
+        Model(weights()).audit(**bad)
+
+
+def test_jax_sees_inside_scan_and_remat():
+    def loss(params, x):
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+        return jax.lax.scan(layer, x, params["stack"])[0].sum()
+
+    stack = np.stack(list(weights(c=3).values()))
+    (row,) = fpmix.audit(loss, {"stack": stack}, X).rows
+    assert row.path == "stack" and row.w.amax == np.abs(stack).max() and sum(row.dy.histogram) == 3 * X.size
+
+    def bad(params, x):
+        return jax.lax.scan(lambda x, w: (jnp.sqrt(jnp.abs(x @ w) * 0), None), x, params)[0].sum()
+
+    assert "in backward" in fpmix.audit(bad, stack, X).first_nonfinite
+    found = fpmix.audit(lambda w, x: jnp.log(jnp.where(x > 9, -jnp.inf, x @ w)).sum(), stack[0], X).first_nonfinite
+    assert found.startswith("log gives NaN in forward") and "test_audit.py" in found
+
+
+def test_flax_models():
+    model = linen.Sequential([linen.Conv(8, 3), linen.SelfAttention(2), linen.Dense(4)])
+    params = model.init(jax.random.key(0), X[None] * 1e5)
+    report = fpmix.audit(lambda p, x: model.apply(p, x).mean(), params, X[None] * 1e5, target="fp16")
+    assert len(report.rows) == 8 and report.policy.activations == "fp32"
+    assert np.isfinite(fpmix.wrap(model, report.policy).apply(params, X[None] * 1e5)).all()
+    with pytest.raises(ValueError, match="wrapped already"):
+        fpmix.audit(lambda p, x: fpmix.wrap(model, "fp8").apply(p, x).mean(), params, X[None])
+
+    layers = nnx.Sequential(
+        nnx.Linear(48, 8, rngs=(rngs := nnx.Rngs(0))), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    )
+    before = nnx.clone(layers)
+    assert [row.path for row in fpmix.audit(lambda m, x: jnp.square(m(x)).mean(), layers, X).rows] == [
+        "layers/0/kernel"
+    ]
+    assert_same_bits(layers, before)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_torch_sees_inside_a_checkpoint_and_leaves_the_model(reentrant):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Linear(48, 128), nn.BatchNorm1d(128)
+            self.layer = nn.TransformerEncoderLayer(128, 4, 64)
+
+        def forward(self, x):
+            return checkpoint(self.layer, self.norm(self.first(x)), use_reentrant=reentrant)
+
+    model, _ = fpmix_torch.initialize(Net(), None, "O3", grads="fp8")
+    model(torch.tensor(X)).sum().backward()
+
+    def everything():
+        return [
+            x.clone()
+            for x in (*model.state_dict().values(), *(p.grad for p in model.parameters()), torch.get_rng_state())
+        ]
+
+    before, forward = everything(), model.layer.forward
+    report = fpmix_torch.audit(model, lambda m: m(torch.tensor(X)).square().mean())
+    assert_same_bits(everything(), before)
+    assert model.layer.forward is forward and not model.layer._forward_hooks
+    assert len(report.rows) == 6 and all(row.dy and row.output.snr > 25 for row in report.rows)
+
+
+def test_torch_names_the_first_bad_operation():
+    model, x = nn.Sequential(nn.Linear(48, 48), nn.ReLU()), torch.tensor(X)
+    found = [
+        fpmix_torch.audit(model, loss).first_nonfinite
+        for loss in (
+            lambda m: m(x * 3e38).sum(),
+            lambda m: m(x).masked_fill(x > 9, -torch.inf).sqrt().sum() + (m(x) * 0).sqrt().sum(),
+        )
+    ]
+    assert found[0].startswith("mul gives inf in forward") and "backward, at SqrtBackward0" in found[1]

@@ -100,8 +100,19 @@ def first_element(axes: Axes, shard: Any) -> jax.Array:
 
 def _call(whole: Callable[..., Any], partition: Callable[..., Any], rule: str, like: Any, *arguments: Any) -> Any:
     """The results are sharded as the arrays in `like` are."""
+
+    def outside_any_mesh(*given: Any) -> Any:
+        mesh, on_each, *shardings = partition(*given)
+
+        def run(*shards: Any) -> Any:
+            # XLA calls this while it compiles, perhaps under the user's `set_mesh`.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return on_each(*shards)
+
+        return mesh, run, *shardings
+
     function = custom_partitioning(lambda *arrays: whole(*arrays))
-    function.def_partition(partition, lambda *given: partition(*given)[2], sharding_rule=rule)
+    function.def_partition(outside_any_mesh, lambda *given: partition(*given)[2], sharding_rule=rule)
     mapped = jax.custom_batching.sequential_vmap(lambda *arrays: function(*arrays))
     meshes = [mesh for x in jax.tree.leaves(arguments) if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
     if not meshes:

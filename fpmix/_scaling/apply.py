@@ -23,23 +23,24 @@ def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_ar
     """
     handoff.check_transform(tx, "tx")
 
-    probe = handoff.Probe(grads)
+    probe, old = handoff.Probe(grads), (params, opt_state)
 
-    def step(norm: Any = None) -> tuple[Any, Any]:
+    def step(old: tuple[Any, Any], norm: Any = None) -> tuple[Any, Any]:
+        params, opt_state = old
         message = handoff.Step(norm, probe.reductions)
         updates, state = handoff.update(tx, message, probe.grads, opt_state, params, **extra_args)
         new_params = jax.tree.map(functools.partial(_add, message), params, updates, is_leaf=lambda x: x is None)
         return new_params, _trees.cast_like(state, opt_state)
 
     if not _trees.find(opt_state, ScalerState):
-        new_params, new_state = step()
+        new_params, new_state = step(old)
         return new_params, with_sums_emptied(new_state)
     state = scaler_state(opt_state)
     scaler = nesting.find_scaler(tx, probe, opt_state, params, extra_args)
     nesting.check_downstream(scaler, opt_state, params, probe.reductions)
     state = scaler.check(probe.grads, state)
     # With the addition inside the branch, XLA updates each weight in place and keeps no updates.
-    new_params, new_state = unless(state.found_inf, lambda: step(state.grad_norm), lambda: (params, opt_state))
+    new_params, new_state = unless(state.found_inf, lambda old: step(old, state.grad_norm), lambda: old, old)
     return new_params, _trees.replace(new_state, ScalerState, state)
 
 

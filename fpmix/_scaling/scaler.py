@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fpmix._ops import native, partitioned
 from fpmix._ops import scaling as ops
 from fpmix._ops.leaves import Leaves
 from fpmix._ops.native import varying_axes
-from fpmix._ops.partitioned import across
 from fpmix_kernels.portable import scaling as portable
 from fpmix_kernels.scale_rule import ScalerState, ScaleRule
 
@@ -62,16 +62,24 @@ def measure_everywhere(
     flags, norms = [], []
     for axes, members in ops.group_by_axes(arrays, lambda x: varying_axes(x) - apart | also).items():
         found_inf, norm = ops.measure([arrays[i] for i in members], scale)
-        found_inf, norm = across(tuple(sorted(axes, key=str)), found_inf, norm)
+        found_inf, norm = partitioned.across(tuple(sorted(axes, key=str)), found_inf, norm)
         flags.append(found_inf)
         norms.append(norm)
     return portable.merge(jnp, flags, norms)
 
 
-def unless(skip: jax.Array, step: Callable[[], Any], skipped: Callable[[], Any]) -> Any:
-    """`skipped()` if `skip`, else `step()`. Only one of them runs."""
-    if isinstance(skip, jax.core.Tracer):
-        # The order matters: with the branches the other way round, XLA copies every operand.
-        return jax.lax.cond(~skip, step, skipped)
-    # Outside jit, cond would compile the whole optimizer again at every step.
-    return skipped() if skip else step()
+def unless(skip: jax.Array, step: Callable[[Any], Any], skipped: Callable[[], Any], old: Any) -> Any:
+    """`skipped()` if `skip`, else `step(old)`. Only one of them runs. `step` must take `skipped()` for `old` too."""
+    if not isinstance(skip, jax.core.Tracer):
+        # Outside jit, cond would compile the whole optimizer again at every step.
+        return skipped() if skip else step(old)
+    # `in_shardings` shards arrays that show no mesh.
+    on_gpus = (
+        native.platform() == "cuda" and jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().manual_axes
+    )
+    if on_gpus or partitioned.applies([skip, *jax.tree.leaves(old)]):
+        # On a GPU, XLA gathers what a cond returns onto every device. A loop of one trip keeps its shards.
+        start: Any = skip, skipped()
+        return jax.lax.while_loop(lambda x: ~x[0], lambda x: (jnp.ones_like(skip), step(x[1])), start)[1]
+    # The order matters: with the branches the other way round, XLA copies every operand.
+    return jax.lax.cond(~skip, lambda: step(old), skipped)

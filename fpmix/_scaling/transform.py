@@ -104,11 +104,11 @@ def _wrapper(scaler: Scaler, inner: optax.GradientTransformationExtraArgs) -> An
         return ScaledState(as_arrays(scale_rule.initial_state(scaler.rule)), inner.init(params))
 
     def update(grads: Any, state: ScaledState, params: Any = None, **extra_args: Any) -> tuple[Any, ScaledState]:
-        def step(norm: jax.Array) -> tuple[Any, Any]:
+        def step(norm: jax.Array, old: Any = state.inner_state) -> tuple[Any, Any]:
             message = handoff.current_step()
             unscaled = _unscaled(scaler, grads, state.scaler.loss_scale, norm, message)
-            updates, inner_state = handoff.update(inner, message, unscaled, state.inner_state, params, **extra_args)
-            return updates, _trees.cast_like(inner_state, state.inner_state)
+            updates, inner_state = handoff.update(inner, message, unscaled, old, params, **extra_args)
+            return updates, _trees.cast_like(inner_state, old)
 
         if (norm := _checked_norm(scaler, grads)) is not None:
             updates, inner_state = step(norm)
@@ -120,7 +120,9 @@ def _wrapper(scaler: Scaler, inner: optax.GradientTransformationExtraArgs) -> An
 
         nesting.check_downstream(scaler, state, params)
         new = scaler.check(grads, scaler_state(state))
-        updates, inner_state = unless(new.found_inf, lambda: step(new.grad_norm), skipped)
+        updates, inner_state = unless(
+            new.found_inf, lambda old: step(new.grad_norm, old[1]), skipped, (grads, state.inner_state)
+        )
         return updates, ScaledState(new, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

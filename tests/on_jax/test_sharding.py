@@ -145,7 +145,7 @@ def test_float32_matches_one_device(search):
         results.append((params, state))
     assert_close(*results, rtol=1e-4, atol=1e-6)
     kernel = results[0][1][1].mu["params"]["Dense_1"]["kernel"]
-    assert kernel.sharding.spec == P(None, "data")
+    assert kernel.sharding.spec == results[0][0]["params"]["Dense_1"]["kernel"].sharding.spec == P(None, "data")
     assert kernel.sharding.memory_kind == ("pinned_host" if search == "min_waste" else "device")
 
 

@@ -1,3 +1,6 @@
+import importlib
+import operator
+import pkgutil
 import re
 
 import pytest
@@ -26,3 +29,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(("column", "package"), [(0, "fpmix"), (1, "fpmix_torch")])
+def test_the_reference_lists_exactly_the_public_names(column, package):
+    front = importlib.import_module(package)
+    modules = [
+        m.name for m in pkgutil.iter_modules(front.__path__) if not m.name.startswith("_") and m.name != "config"
+    ]
+    public = set(front.__all__) - set(modules)
+    public |= {f"{name}.{x}" for name in modules for x in importlib.import_module(f"{package}.{name}").__all__}
+    rows = [line.split("|") for line in (ROOT / "docs" / "reference.md").read_text().splitlines() if line[:1] == "|"]
+    assert {name for row in rows[2:] for name in re.findall(r"`([\w.]+)`", row[1 + column])} == public
+    assert all(operator.attrgetter(name)(front).__doc__ for name in public)

@@ -43,14 +43,9 @@ def _badness(values: Sequence[Any]) -> int:
 
 
 def _run(closed: Any, arrays: Sequence[Any]) -> list[Any]:
-    jaxpr = jaxprs.opened(closed)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxprs.consts(closed), *arrays], strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
-
+    jaxpr, values = jaxprs.opened(closed), jaxprs.Values(closed, arrays)
     for eqn in jaxpr.eqns:
-        operands = read(eqn.invars)
+        operands = values.read(eqn.invars)
         results = jaxprs.bind(eqn, eqn.params, *operands)
         if (badness := _badness(results)) > _badness(operands):
             _enter(eqn, operands)
@@ -61,7 +56,7 @@ def _run(closed: Any, arrays: Sequence[Any]) -> list[Any]:
         elif badness and jaxprs.bodies(eqn):
             _enter(eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    return values.read(jaxpr.outvars)
 
 
 def _enter(eqn: core.JaxprEqn, operands: list[Any]) -> None:

@@ -45,10 +45,8 @@ def _step(items: Sequence[Item], verdict: Verdict, seed: jax.Array, backend: str
         if chosen := [items[i] for i in members]:
             labels = tuple((x.flags, x.number) for x in chosen)
             scalars = chosen[0].settings, chosen[0].steps_taken, *verdict[:3], seed
-            grads, state = (
-                [x.grad for x in chosen],
-                [(x.weight, x.moments.v, x.moments.m, *x.moments[2:]) for x in chosen],
-            )
+            grads = [x.grad for x in chosen]
+            state = [(x.weight, x.moments.v, x.moments.m, *x.moments[2:]) for x in chosen]
             if per_shard:
                 kernels = [functools.partial(_one, label) for label in labels]
                 state = [partitioned.adam(k, scalars, *each) for k, *each in zip(kernels, grads, state, strict=True)]

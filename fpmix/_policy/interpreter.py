@@ -57,11 +57,7 @@ def narrowed(policy: Policy, function: Callable[..., Any], inputs: Origins, *arr
 def evaluate(policy: Policy, closed: Any, inputs: Origins, *arrays: Any) -> list[Any]:
     jaxpr = jaxprs.opened(closed)
     known = origins.trace(jaxpr, inputs)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxprs.consts(closed), *arrays], strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
-
+    values = jaxprs.Values(closed, arrays)
     # Outside jit the values are real arrays, so each is dropped after its last use.
     last_use = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, core.Var)}
     kept = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
@@ -69,12 +65,12 @@ def evaluate(policy: Policy, closed: Any, inputs: Origins, *arrays: Any) -> list
         source = eqn.source_info
         name_stack = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
-            results = _run(policy, eqn, origins.read(known, eqn.invars), [read(v) for v in eqn.invars])
+            results = _run(policy, eqn, origins.read(known, eqn.invars), values.read(eqn.invars))
         values.update(zip(eqn.outvars, results, strict=True))
         for v in eqn.invars:
             if isinstance(v, core.Var) and last_use[v] is eqn and v not in kept:
                 values.pop(v, None)
-    return [read(v) for v in jaxpr.outvars]
+    return values.read(jaxpr.outvars)
 
 
 def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any]) -> Sequence[Any]:

@@ -26,8 +26,15 @@ def opened(jaxpr: Any) -> core.Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def consts(jaxpr: Any) -> Sequence[Any]:
-    return getattr(jaxpr, "consts", ())
+class Values(dict[core.Var, Any]):
+    """The variables of a jaxpr that is being run."""
+
+    def __init__(self, closed: Any, inputs: Sequence[Any]) -> None:
+        jaxpr = opened(closed)
+        super().__init__(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(closed, "consts", ()), *inputs], strict=True))
+
+    def read(self, atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else self[atom] for atom in atoms]
 
 
 def bodies(eqn: core.JaxprEqn) -> list[tuple[Any, list[int | None]]] | None:

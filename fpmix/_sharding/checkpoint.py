@@ -52,26 +52,12 @@ def load(path: Location, /, **parts: Any) -> dict[str, Any]:
 
     An array may be given as a `jax.ShapeDtypeStruct`. NNX objects are updated in place, once all parts fit.
     """
-    import orbax.checkpoint as ocp
-
     folder = checkpoints.current(path, "jax", parts)
     outline, loaded = json.loads((folder / _OUTLINE).read_text()), {}
     for name, part in parts.items():
         leaves, saved = _leaves(part), outline[name]
         _check(name, saved, leaves)
-        wanted = _numbered(leaves, saved)
-        options = {
-            number: ocp.ArrayRestoreArgs(sharding=x.sharding, dtype=x.dtype)
-            if _is_spread(x)
-            else ocp.RestoreArgs(np.ndarray)
-            for number, x in wanted.items()
-        }
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            found = (
-                checkpointer.restore(folder / f"part-{list(outline).index(name)}", restore_args=options)
-                if wanted
-                else {}
-            )
+        found = _restored(folder / f"part-{list(outline).index(name)}", _numbered(leaves, saved))
         values = saved["plain"] | {key: found.get(str(i)) for i, key in enumerate(saved["arrays"])}
         keyed, structure = jax.tree.flatten_with_path(_state_of(part))
         loaded[name] = jax.tree.unflatten(structure, [_like(values[jax.tree_util.keystr(k)], x) for k, x in keyed])
@@ -154,8 +140,16 @@ def _numbered(leaves: dict[str, Any], outline: Any) -> dict[str, Any]:
     return {str(i): leaves[key] for i, (key, (shape, _)) in enumerate(outline["arrays"].items()) if 0 not in shape}
 
 
-def _is_spread(x: Any) -> bool:
-    return isinstance(getattr(x, "sharding", None), jax.sharding.NamedSharding)
+def _restored(folder: Path, like: dict[str, Any]) -> dict[str, Any]:
+    """What lies on a mesh is read shard by shard, and the rest as NumPy arrays."""
+    import orbax.checkpoint as ocp
+
+    def how(x: Any) -> Any:
+        on_a_mesh = isinstance(getattr(x, "sharding", None), jax.sharding.NamedSharding)
+        return ocp.ArrayRestoreArgs(sharding=x.sharding, dtype=x.dtype) if on_a_mesh else ocp.RestoreArgs(np.ndarray)
+
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        return checkpointer.restore(folder, restore_args={key: how(x) for key, x in like.items()}) if like else {}
 
 
 def _like(value: Any, like: Any) -> Any:

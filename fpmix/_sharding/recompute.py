@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from fpmix._policy import jaxprs
 from fpmix._policy.interpreter import Traced
@@ -50,14 +49,9 @@ def run(function: Callable[..., Any], arrays: Sequence[Any], wholes: Mapping[int
         return jax.checkpoint(call, policy=policy)(*jax.lax.optimization_barrier((parts, data)))
 
     def evaluate(closed: Any, inputs: Sequence[Any]) -> list[Any]:
-        jaxpr = jaxprs.opened(closed)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxprs.consts(closed), *inputs], strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
-
+        jaxpr, values = jaxprs.opened(closed), jaxprs.Values(closed, inputs)
         for eqn in jaxpr.eqns:
-            operands, operation = read(eqn.invars), functools.partial(jaxprs.bind, eqn, eqn.params)
+            operands, operation = values.read(eqn.invars), functools.partial(jaxprs.bind, eqn, eqn.params)
             if eqn.primitive.name == "jit" and len(_numbers(operands)) > 1:
                 results = evaluate(eqn.params["jaxpr"], operands)
             elif eqn.effects or any(isinstance(x, _Data) for x in operands):
@@ -70,7 +64,7 @@ def run(function: Callable[..., Any], arrays: Sequence[Any], wholes: Mapping[int
             else:
                 results = operation(*operands)
             values.update(zip(eqn.outvars, results, strict=True))
-        return read(jaxpr.outvars)
+        return values.read(jaxpr.outvars)
 
     inputs = [
         _Deferred(frozenset([i]), functools.partial(_whole, wholes[i], i))

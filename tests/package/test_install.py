@@ -35,7 +35,18 @@ def install(source, target, **environment):
 
 
 def test_a_wheel_built_from_the_sdist(repository, tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "-o", tmp_path, repository)
+    one_gpu = {"SKBUILD_CMAKE_DEFINE": "CMAKE_CUDA_ARCHITECTURES=90-real"}
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--no-isolation",
+        "--skip-dependency-check",
+        "-o",
+        tmp_path,
+        repository,
+        **one_gpu,
+    )
     (wheel,) = tmp_path.glob("*.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {"fpmix/py.typed", "fpmix_torch/py.typed", "fpmix_kernels/py.typed", "fpmix/__init__.pyi"} <= names

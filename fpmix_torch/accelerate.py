@@ -27,7 +27,7 @@ def use_scaler(accelerator: Any, scaler: GradScaler | None = None) -> GradScaler
     if accelerator._optimizers:
         raise ValueError("an optimizer is prepared already, and would go around the scaler. Call this before prepare.")
     # Accelerate learns of a skip from `step` not being called, and holds the schedule back.
-    scaler._skips_on_host = True
+    scaler._skips_on_host = scaler._unscales_once = True
     accelerator.scaler = scaler
     # Its own would unscale only under its own fp16, and so clip gradients that are still scaled.
     accelerator.unscale_gradients = functools.partial(_unscale, accelerator)
@@ -40,8 +40,7 @@ def _unscale(accelerator: Any, optimizer: Any = None) -> None:
     for each in chosen if isinstance(chosen, list | tuple) else [chosen]:
         while hasattr(each, "optimizer"):
             each = each.optimizer
-        if id(each) not in accelerator.scaler._ledger.entries:
-            accelerator.scaler.unscale_(each)
+        accelerator.scaler.unscale_(each)
 
 
 def _clip(accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 
 from fpmix_torch._scaling import gradients
 from fpmix_torch._scaling.grad_scaler import GradScaler
@@ -20,10 +20,18 @@ class ScaledPrecision(MixedPrecision):
     def __init__(self, scaler: GradScaler | None = None) -> None:
         if not isinstance(scaler, GradScaler | None):
             raise TypeError(f"scaler must be an fpmix_torch.GradScaler, not {type(scaler).__name__}.")
-        super().__init__("16-mixed", "cpu", GradScaler() if scaler is None else scaler)
+        self._own = GradScaler() if scaler is None else scaler
+        self._own._unscales_once = True
+        super().__init__("16-mixed", "cpu", self._own)
 
     def forward_context(self) -> Any:
         return contextlib.nullcontext()
+
+    def clip_gradients(self, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
+        """Unscales first, which Lightning leaves undone for a fused optimizer, and in manual optimization."""
+        if clip_val > 0:
+            self._own.unscale_(getattr(optimizer, "optimizer", optimizer))
+            Precision.clip_gradients(self, optimizer, clip_val, gradient_clip_algorithm)
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
         gradients.clip_grad_norm_(self.main_params(optimizer), clip_val)

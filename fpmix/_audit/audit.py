@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fpmix import _trees
 from fpmix._audit import nonfinite
-from fpmix._audit.observer import observe
+from fpmix._audit.observer import Observer
 from fpmix._policy.interpreter import observing
 from fpmix._policy.wrap import is_module, wrap
 from fpmix.config import Policy, Recipe
@@ -56,7 +56,7 @@ def audit(
         return loss, jnp.array([jnp.isfinite(grad).all() for grad in grads.values()]).all()
 
     arrays = _trees.of_arrays(loss_fn, (params, *inputs), {})[1]
-    with observing(functools.partial(observe, records)):
+    with observing(Observer(records)):
         loss, finite = jax.device_get(jax.jit(measured)(*arrays))
     jax.effects_barrier()
     culprit = None

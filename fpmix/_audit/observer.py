@@ -1,5 +1,6 @@
 """Runs a product in float32, and sends its statistics to the host. A callback gets out of any loop or branch."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -25,11 +26,36 @@ _METER = Meter(jnp, ops, jax.lax.optimization_barrier, _count)
 _summary, _gradient = jax.jit(_METER.summary), jax.jit(_METER.gradient, static_argnums=1)
 
 
-def observe(records: Records, eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
+@dataclasses.dataclass
+class Observer:
+    records: Records
+    _seen: list[Record] = dataclasses.field(default_factory=list)
+
+    def __call__(self, eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
+        self._seen.append(record := _record_of(self.records, eqn, verdict, rhs))
+        return _product(record, eqn, verdict, lhs, rhs)
+
+    def around(self, body: Callable[..., Any], original: Callable[..., Any], arrays: list[Any]) -> list[Any]:
+        """Runs a function whose derivative is the user's. Only the gradients that enter and leave it can be seen."""
+        count = len(self._seen)
+        body(*map(jax.lax.stop_gradient, arrays))
+        inside = self._seen[count:]
+
+        def tapped(values: list[Any]) -> list[Any]:
+            for record in inside:
+                values = [_with_gradient_noted(record, x) for x in values]
+            return values
+
+        return tapped(original(*tapped(arrays)))
+
+
+def _record_of(records: Records, eqn: core.JaxprEqn, verdict: Verdict, rhs: Any) -> Record:
     # Without the transforms, which read like `jvp(Model)`.
     module = "/".join(scope for scope in str(source_info_util.current_name_stack()).split("/") if "(" not in scope)
-    compute = verdict.decision.compute
-    record = records.of(eqn.primitive.name, verdict.path, module, jnp.shape(rhs), compute)
+    return records.of(eqn.primitive.name, verdict.path, module, jnp.shape(rhs), verdict.decision.compute)
+
+
+def _product(record: Record, eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
     lhs, rhs, weight = jnp.asarray(lhs, jnp.float32), jnp.asarray(rhs, jnp.float32), int(verdict.weight != 0)
 
     def as_written(x: Any, w: Any) -> Any:
@@ -40,7 +66,7 @@ def observe(records: Records, eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rh
         return _measured(record, lambda x, w: x @ w.mT, x, w if flipped else w.mT)
 
     with jax.default_matmul_precision("highest"):
-        if isinstance(compute, Recipe):
+        if isinstance(record.compute, Recipe):
             y = contraction.contract(jnp, as_matrices, lhs, rhs, eqn.params["dimension_numbers"], weight)
         else:
             y = _measured(record, as_written, *((lhs, rhs) if weight else (rhs, lhs)))
@@ -59,14 +85,17 @@ def _measured(record: Record, product: Callable[..., Any], x: Any, w: Any) -> ja
     def on_result(dy: jax.Array) -> None:
         jax.debug.callback(functools.partial(record.add, "dy"), _gradient(dy, casts["dy"]))
 
-    def on_factor(grad: jax.Array) -> None:
-        jax.debug.callback(record.add_gradient, _METER.amax(grad))
-
-    y = product(*(_tapped(on_factor, a) if record.compute == "fp16" else a for a in (x, w)))
+    y = product(_with_gradient_noted(record, x), _with_gradient_noted(record, w))
     factors = jax.lax.stop_gradient((x, w))
     summaries, narrow = _METER.forward(product, factors, (casts["x"], casts["w"]), casts["output"])
     jax.debug.callback(note, *summaries, _summary(jax.lax.stop_gradient(y), narrow))
     return _tapped(on_result, y)
+
+
+def _with_gradient_noted(record: Record, x: Any) -> Any:
+    if record.compute != "fp16" or jnp.result_type(x) != jnp.float32 or not jnp.size(x):
+        return x
+    return _tapped(lambda grad: jax.debug.callback(record.add_gradient, _METER.amax(grad)), x)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

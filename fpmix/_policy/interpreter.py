@@ -15,12 +15,11 @@ from fpmix.config import Policy
 from fpmix.config.policy import policy_without_fp8
 from fpmix.config.weights import Origins
 
-Observer = Callable[..., Any] | None
-_observer: contextvars.ContextVar[Observer] = contextvars.ContextVar("observer", default=None)
+_observer: contextvars.ContextVar[Any] = contextvars.ContextVar("observer", default=None)
 
 
 @contextlib.contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observing(observer: Any) -> Iterator[None]:
     """Hands each product of the outermost wrapped call to `observer`, in place of `products.run`."""
     token = _observer.set(observer)
     try:
@@ -89,9 +88,7 @@ def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any
         original = functools.partial(jaxprs.bind, eqn, eqn.params)
         primal = functools.partial(evaluate, policy, bodies[0][0], operands)
         if observer:
-            # The observer sees forward alone, and the derivative stays the user's.
-            primal(*map(jax.lax.stop_gradient, arrays))
-            return original(*arrays)
+            return observer.around(primal, original, arrays)
         if name == "custom_vjp_call":
             rule = functools.partial(narrowed, policy)
             return custom_rules.with_vjp(primal, original, rule, operands, eqn.params["num_consts"])(*arrays)

@@ -31,7 +31,7 @@ def audit(
 ) -> Audit:
     """Runs `loss_fn(model)` and its backward in float32, and measures what `target` would do.
 
-    The model, its gradients, its buffers and the random generators are left as they were.
+    The model, its gradients, its buffers and torch's random generators are left as they were.
 
     Args:
         threshold: A product needs more precision if one of its arrays has fewer decibels of signal to noise.
@@ -41,7 +41,12 @@ def audit(
     policy, limits, records = check(model, target), Limits.checked(threshold, headroom), Records()
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function that takes the model, not {loss_fn!r}. Pass the target third.")
-    with installed(model, Policy("fp32"), everywhere=True) as wrapping, _running(model) as modules:
+    with (
+        torch.inference_mode(False),
+        torch.compiler.set_stance("force_eager"),
+        installed(model, Policy("fp32"), everywhere=True) as wrapping,
+        _running(model) as modules,
+    ):
         wrapping.observer = Observer(records, policy, modules)
         loss, finite = _step(model, loss_fn)
         culprit, wrapping.observer = None, None
@@ -76,7 +81,7 @@ def _step(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> tuple[float, bo
 
     tensors = {name: widened(xp, buffer).clone() for name, buffer in step.named_buffers()}
     for name, p in step.named_parameters():
-        tensors[name] = nn.Parameter(widened(xp, p.detach()), p.requires_grad)
+        tensors[name] = nn.Parameter(widened(xp, p.detach()).clone(), p.requires_grad)
         if p.requires_grad:
             tensors[name].register_post_accumulate_grad_hook(check_and_free)
     with torch.enable_grad(), torch.random.fork_rng({x.device for x in tensors.values() if x.is_cuda}):

@@ -91,6 +91,8 @@ class PolicyMode(TorchFunctionMode):
         if self.tracks and isinstance(result, Tensor | tuple | list):
             operands = functions.tensors_in(args[:1] if func in functions.LIKE else [*args, *kwargs.values()])
             marks.mark_result(functions.KINDS.get(func, Kind.OTHER), operands, result)
+            if self.wrapping.observer:
+                self.wrapping.observer.between.follow(func, operands, result)
         return result
 
     def _product(self, func: Any, args: Any, kwargs: Any) -> Any:

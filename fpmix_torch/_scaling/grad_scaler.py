@@ -27,6 +27,8 @@ class GradScaler(torch.amp.GradScaler):
 
     # For a trainer that must see `optimizer.step` go uncalled, at the cost of a sync on a GPU.
     _skips_on_host = False
+    # For a trainer that may ask twice in a step.
+    _unscales_once = False
 
     def __init__(
         self,
@@ -74,9 +76,10 @@ class GradScaler(torch.amp.GradScaler):
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Unscales the optimizer's gradients in place, once per step."""
         if self._enabled:
-            if self._entry(optimizer, "unscale_"):
+            if not self._entry(optimizer, "unscale_"):
+                self._unscale(optimizer)
+            elif not self._unscales_once:
                 raise RuntimeError("unscale_() has already been called on this optimizer since the last update().")
-            self._unscale(optimizer)
 
     def clip_grad_norm_(self, optimizer: torch.optim.Optimizer, max_norm: float) -> Tensor:
         """Unscales if that is still to do, and clips to an L2 norm. Returns the norm before clipping."""

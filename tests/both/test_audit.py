@@ -219,3 +219,70 @@ def test_torch_names_the_first_bad_operation():
         )
     ]
     assert found[0].startswith("mul gives inf in forward") and "backward, at SqrtBackward0" in found[1]
+
+
+def test_a_harmless_infinity_does_not_hide_the_nan():
+    mask, w = np.tri(32, 48, dtype=np.float32), weights()["a"]
+    in_jax = fpmix.audit(lambda w: jnp.sqrt(jax.nn.softmax(X @ w + jnp.log(mask)) - 1).sum(), w)
+    x, mask = torch.tensor(X), torch.tensor(mask)
+    in_torch = fpmix_torch.audit(nn.Linear(48, 48), lambda m: ((m(x) + mask.log()).softmax(1) - 1).sqrt().sum())
+    assert all("then sqrt gives NaN" in report.first_nonfinite for report in (in_jax, in_torch))
+
+
+def test_fp16_storage_is_dropped_for_a_weight_that_does_not_fit(Model):
+    target = fpmix.Policy("fp16", param="fp16")
+    assert [Model(weights(b=size)).audit(target=target).policy.param for size in (1, 1e6)] == ["fp16", None]
+
+
+def test_jax_leaves_room_for_a_custom_derivative():
+    multiply = jax.custom_vjp(jnp.matmul)
+    multiply.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, dy: (dy @ saved[1].T, saved[0].T @ dy))
+    scales = [
+        fpmix.audit(
+            lambda p, f=f: jnp.square(f(jnp.tanh(X @ p["a"]), p["b"]) - TARGET).mean(), weights(b=1e-3), target="fp16"
+        ).loss_scale
+        for f in (multiply, jnp.matmul)
+    ]
+    assert scales[0] == scales[1]
+
+
+class Between(nn.Module):
+    def __init__(self, join, **sizes):
+        super().__init__()
+        torch.manual_seed(0)
+        self.join, self.a, self.b, self.c = join, *(nn.Linear(48, 48) for _ in range(3))
+        for name, size in sizes.items():
+            getattr(self, name).weight.data *= size
+
+    def forward(self, x):
+        y = self.c(self.join(self.a(x), self.b(x))).float()
+        return (nn.functional.layer_norm(y, (48,)) - 3).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("join", "sizes", "named"),
+    [
+        (lambda a, b: nn.functional.silu(a) * b, {"a": 300, "b": 300}, "ac"),
+        (lambda a, b: a * b, {"b": 1e6}, "bc"),
+        (lambda a, b: a.add_(b), {"b": 1e6}, "abc"),
+        (lambda a, b: a.relu_() + b, {}, ""),
+    ],
+    ids=["a gate", "a gate that is promoted already", "a sum in place", "an activation in place"],
+)
+def test_torchs_advice_covers_the_operations_between_products(join, sizes, named):
+    model, x = Between(join, **sizes), torch.tensor(X).view(4, 8, 48) / 20 ** (not sizes)
+    with torch.inference_mode():
+        report = fpmix_torch.audit(torch.compile(model), lambda m: m(x), "fp16")
+    assert "".join(path.split(".")[1] for path in advice(report)) == named and all(row.dy for row in report.rows)
+    loss = fpmix_torch.wrap(torch.compile(model), report.policy)._orig_mod(x)
+    (loss * report.loss_scale).backward()
+    assert loss.item() == pytest.approx(report.loss, rel=0.01) and all(
+        p.grad.isfinite().all() for p in model.parameters()
+    )
+
+
+def test_torch_leaves_room_for_a_bias_and_keeps_weights_that_forward_changes():
+    model = nn.Sequential(nn.Embedding(9, 16, max_norm=0.05), nn.Linear(16, 1))
+    tokens, before = torch.arange(256) % 9, model[0].weight.clone()
+    report = fpmix_torch.audit(model, lambda m: (m(tokens) - 3).square().mean(), "fp16")
+    assert report.loss_scale == 2048 and torch.equal(model[0].weight, before)

@@ -133,3 +133,27 @@ def test_lightning(tmp_path):
         trainer.fit(module, DataLoader(half, 4), ckpt_path=tmp_path / "last.ckpt" if epochs == 2 else None)
         trainer.save_checkpoint(tmp_path / "last.ckpt")
     assert_same_bits(outcome(module.model, module.optimizer, module.scheduler, module.scaler), by_hand())
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_lightning_clips_true_gradients_for_a_fused_optimizer_and_by_hand(manual):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.automatic_optimization = Net(), not manual
+
+        def training_step(self, x):
+            if not manual:
+                return self.model(x)
+            self.manual_backward(self.model(x)["loss"])
+            self.clip_gradients(self.optimizers(), MAX_NORM, "norm")
+            self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0, fused=not manual)
+
+    options = {"max_steps": 1, "gradient_clip_val": None if manual else MAX_NORM, "barebones": True}
+    trainer = lightning.Trainer(accelerator="cpu", plugins=[ScaledPrecision(), LightningEnvironment()], **options)
+    trainer.fit(module := Module(), DataLoader(DATA, 4))
+    before, after = (nn.utils.parameters_to_vector(m.parameters()) for m in (Net(), module))
+    assert (after - before).norm().item() == pytest.approx(MAX_NORM, rel=1e-3)

@@ -33,17 +33,27 @@ def advise(records: Records, target: Policy, limits: Limits, loss: float, first_
     if not measured:
         raise ValueError("the loss runs no product that a policy would govern. It must call the model that is given.")
     scale = _loss_scale([record for record in measured if record.compute == "fp16"], limits)
-    rows = tuple(_row(record, limits, scale) for record in measured)
+    found = {record: _row(record, limits, scale) for record in measured}
+    for record in measured:
+        for sources, amax in record.later.items():
+            if amax * limits.headroom > _FP16_MAX and not any(found[source].advice for source in sources):
+                found[record] = found[record]._replace(
+                    advice="fp32", reason=f"what follows it in fp16 reaches {amax:.2g}"
+                )
+    rows = tuple(found.values())
     changed = {row.path: row.advice for row in rows if row.advice}
     activations = changed.pop(None, target.activations)
     rules = (*((glob.escape(path), advice) for path, advice in changed.items() if path), *target.rules)
-    policy = dataclasses.replace(target, activations=activations, rules=rules)
+    # No rule can mend a weight, or its gradient, that is stored as fp16.
+    stored = [max(r.tallies["w"].amax, r.gradient_amax * scale) for r in measured if r.path]
+    param = None if target.param == "fp16" and max(stored, default=0) * limits.headroom > _FP16_MAX else target.param
+    policy = dataclasses.replace(target, param=param, activations=activations, rules=rules)
     return Audit(rows, loss, scale, first_nonfinite, policy)
 
 
 def _loss_scale(records: list[Record], limits: Limits) -> float:
     """The largest power of two among those that leave the most products in fp16."""
-    if not any("dy" in record.tallies for record in records):
+    if not any("dy" in record.tallies or record.gradient_amax for record in records):
         return 1.0
     scales = [2.0**k for k in range(int(math.log2(ScaleRule.max_scale)), -1, -1)]
     # An overflow of gradients costs a step, so a scale that causes one comes last among its equals.

@@ -93,7 +93,7 @@ class Tally:
         )
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Record:
     operation: str
     path: str | None
@@ -102,12 +102,17 @@ class Record:
     tallies: dict[str, Tally] = dataclasses.field(default_factory=dict)
     gradient_amax: float = 0.0
     """Of the gradients that the product hands back."""
+    later: dict[tuple["Record", ...], float] = dataclasses.field(default_factory=dict)
+    """The amax of values made from its output, which are fp16 for as long as all the key's products are."""
     # JAX may report from several threads.
     _lock: Any = dataclasses.field(default_factory=threading.Lock)
 
     def add(self, role: str, summary: Summary) -> None:
         with self._lock:
             self.tallies.setdefault(role, Tally()).add(summary)
+
+    def add_later(self, sources: tuple["Record", ...], amax: float) -> None:
+        self.later[sources] = max(self.later.get(sources, 0), amax)
 
     def add_gradient(self, amax: Any) -> None:
         with self._lock:

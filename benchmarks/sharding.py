@@ -2,10 +2,10 @@
 
 import functools
 import os
-import resource
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -33,7 +33,9 @@ def seventy_billion() -> None:
         model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8, use_cache=False))
     model.activation_checkpointing_enable()
     plan = fpmix_torch.plan(model, torch.zeros(1, 4096, dtype=int), memory_budget=80e9, world_size=64, opt_level="O3")
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    # Not getrusage, whose peak starts at the parent's.
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+    seconds = time.perf_counter() - start
     verdict = "met" if seconds < 60 and peak < 2 else "MISSED"
     print(f"\nPlanning {model.num_parameters() / 1e9:.1f}B parameters for 64 devices: {seconds:.0f} s, {peak:.2f} GB")
     print(f"60 s and 2 GB {verdict}", *repr(plan).splitlines()[-4:], sep="\n")

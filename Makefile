@@ -20,11 +20,11 @@ lint: $(VENV)/.built
 bench: $(VENV)/.peers  ## ARGS names the suites to run; the default is all the timed ones.
 	$(BIN)/python -m benchmarks $(ARGS)
 
-test-newest-jax:  ## PYTHON must be 3.12 or later.
+test-newest-jax:  ## PYTHON must be 3.12 or later. A test of every kernel runs on the native one alone.
 	$(PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install --quiet --disable-pip-version-check --config-settings cmake.define.FPMIX_CUDA=OFF '.[test]'
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
-	.venv-newest/bin/pytest -o pythonpath=tests --numprocesses auto --maxprocesses 4 --dist loadfile -k 'not generic' tests/on_jax
+	FPMIX_TEST_DEVICE=cpu .venv-newest/bin/pytest -o pythonpath=tests -p no:cacheprovider tests/on_jax
 
 gpu-check:  ## Offline. PYTHON must have torch and jax with CUDA; ARGS="--device cpu" tries the script without.
 	$(PYTHON) tests/gpu/check.py $(ARGS)

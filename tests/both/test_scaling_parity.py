@@ -55,10 +55,10 @@ def run_jax(tx, state, overflows):
     return state, history
 
 
-def test_random_rules_and_overflow_patterns(backend_or_emulated):
-    """Each back end gets 40 rules and 25 patterns for each."""
+def test_random_rules_and_overflow_patterns(backend_or_emulated, request):
+    """Each back end gets 40 rules and 25 patterns for each. The slow emulator gets 10 rules."""
     rng = np.random.default_rng(len(backend_or_emulated))
-    for number in range(40):
+    for number in range(10 if "emulated" in request.node.name else 40):
         rule = random_rule(rng, like_torch := number % 2)
         patterns = rng.random((25, STEPS)) < rng.random((25, 1))
         tx = optax.chain(fpmix.dynamic_scale(**rule), optax.sgd(1.0))

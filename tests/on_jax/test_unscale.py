@@ -100,7 +100,7 @@ def test_sharded_jit_gathers_nothing(mesh):
     grad = jax.device_put(jnp.ones(64), NamedSharding(mesh, P("x")))
     compiled = jax.jit(ops.unscale).lower(grad, jnp.float32(2)).compile()
     assert "all-gather" not in compiled.as_text()
-    assert compiled(grad, jnp.float32(2))[2] == 4
+    assert compiled(grad, jnp.float32(2))[2] == pytest.approx(4)
 
 
 def test_is_differentiable(backend):

@@ -238,11 +238,13 @@ def run(rank, path, world_size, resumes):
             parts["params"], parts["state"] = step(parts["params"], parts["state"], X)
         return parts | {"step": parts["step"] + 2}
 
+    def whole(x):
+        if x.is_fully_addressable:
+            return np.array(x)
+        return multihost_utils.process_allgather(jax.device_put(x, x.sharding.with_memory_kind("device")), tiled=True)
+
     def values(parts):
-        arrays = jax.tree.map(
-            lambda x: jax.device_put(x, x.sharding.with_memory_kind("device")), [parts["params"], parts["state"]]
-        )
-        arrays = multihost_utils.process_allgather(arrays, tiled=True)
+        arrays = jax.tree.map(whole, [parts["params"], parts["state"]])
         return jax.tree.leaves((arrays, parts["step"], np.asarray(jax.random.key_data(parts["key"]))))
 
     parts = fpmix.load(path, **parts) if resumes else advanced(parts)

@@ -1,7 +1,7 @@
 """Small helpers for pytrees."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,15 @@ def is_float(x: Any) -> bool:
 
 def is_inexact(x: Any) -> bool:
     return jax.numpy.issubdtype(jax.typeof(x).dtype, jax.numpy.inexact)
+
+
+def is_on_host(x: Any) -> bool:
+    return jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def starts_with_variables(inputs: Sequence[Any]) -> bool:
+    """Whether a linen module's inputs are those of `apply`, and not just of `__call__`."""
+    return bool(inputs) and isinstance(inputs[0], Mapping) and "params" in inputs[0]
 
 
 def has_nnx_nodes(tree: Any) -> bool:

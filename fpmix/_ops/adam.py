@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fpmix import _trees
 from fpmix._ops import native, partitioned
 from fpmix._ops.scaling import group_by_axes
 from fpmix_kernels.backend import Work
@@ -19,7 +20,7 @@ Stepped = tuple[jax.Array, Moments]
 
 def step(items: Sequence[Item], verdict: Verdict, seed: jax.Array, backend: str | None = None) -> list[Stepped]:
     """Each item's new weight and moments. The items share their settings and their count of steps."""
-    on_host = [item for item in items if jax.typeof(item.moments.v).memory_space == jax.memory.Space.Host]
+    on_host = [item for item in items if _trees.is_on_host(item.moments.v)]
     numbers = {item.number for item in on_host}
     on_device = [item for item in items if item.number not in numbers]
     results = dict(zip([item.number for item in on_device], _step(on_device, verdict, seed, backend), strict=True))

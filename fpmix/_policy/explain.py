@@ -1,10 +1,10 @@
 """`explain`: what a policy does to a model."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 
+from fpmix import _trees
 from fpmix._ops import native
 from fpmix._policy.call import recording
 from fpmix._policy.survey import Finding
@@ -37,7 +37,7 @@ def explain(model: Any, policy: Policy | Recipe | str, /, *inputs: Any, **kwargs
             function = wrap(model, policy).apply
             key = jax.random.key(0)
             keywords = {"rngs": {"params": key}, "mutable": True, **kwargs}
-            if not (inputs and isinstance(inputs[0], Mapping) and "params" in inputs[0]):
+            if not _trees.starts_with_variables(inputs):
                 for_init = {name: x for name, x in kwargs.items() if name not in ("rngs", "mutable")}
                 with recording(None):
                     arguments = (model.init(key, *inputs, **for_init), *inputs)

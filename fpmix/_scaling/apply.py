@@ -57,7 +57,7 @@ def with_sums_emptied(opt_state: Any) -> Any:
     def emptied(state: Any) -> Any:
         if not (isinstance(state, optax.MultiStepsState) and _trees.find(state, AdamState)):
             return state
-        if any(jax.typeof(x).memory_space == jax.memory.Space.Host for x in jax.tree.leaves(state.acc_grads)):
+        if any(map(_trees.is_on_host, jax.tree.leaves(state.acc_grads))):
             return state  # What offloaded it has emptied it.
         return state._replace(acc_grads=jax.tree.map(lambda x: jnp.where(state.mini_step == 0, 0, x), state.acc_grads))
 

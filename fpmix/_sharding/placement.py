@@ -77,19 +77,15 @@ class Placement:
         return jax.tree.map_with_path(sharding, state)
 
 
-def _is_on_host(x: Any) -> bool:
-    return jax.typeof(x).memory_space == jax.memory.Space.Host
-
-
 def _fetched(x: Any) -> Any:
     # fpmix's Adam fetches its moments itself, one parameter at a time.
-    return x if isinstance(x, AdamState) or not _is_on_host(x) else jax.device_put(x, jax.memory.Space.Device)
+    return x if isinstance(x, AdamState) or not _trees.is_on_host(x) else jax.device_put(x, jax.memory.Space.Device)
 
 
 def _put(x: Any, sharding: NamedSharding) -> Any:
     if not isinstance(x, jax.core.Tracer):
         return jax.device_put(x, sharding)
-    if _is_on_host(x):
+    if _trees.is_on_host(x):
         return x
     x = jax.lax.with_sharding_constraint(x, NamedSharding(sharding.mesh, sharding.spec))
     return jax.device_put(x, jax.memory.Space.Host) if sharding.memory_kind == "pinned_host" else x

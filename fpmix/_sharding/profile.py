@@ -42,7 +42,7 @@ def plan(
         from flax import nnx
 
         inputs = (nnx.state(model), *inputs)
-    elif is_module(model, "flax.linen") and not (inputs and isinstance(inputs[0], Mapping) and "params" in inputs[0]):
+    elif is_module(model, "flax.linen") and not _trees.starts_with_variables(inputs):
         for_init = {name: x for name, x in kwargs.items() if name != "rngs"}
         init, arrays = _trees.of_arrays(
             lambda *args, **kwargs: model.init(jax.random.key(0), *args, **kwargs), inputs, for_init

@@ -13,7 +13,7 @@ from fpmix_torch._lowbit import adam, fp8_gradient, fp8_training
 from fpmix_torch._lowbit import state as states
 from fpmix_torch._ops import shards
 from fpmix_torch._policy.mode import DTYPES
-from fpmix_torch._policy.wrap import cast_parameter, check, check_casts, foreign_parameters, wrap
+from fpmix_torch._policy.wrap import cast_parameter, check, check_casts, check_not_lazy, foreign_parameters, wrap
 
 _CONVERSIONS = {
     torch.optim.Adam: adam.Adam,
@@ -47,8 +47,7 @@ def initialize(
         raise ValueError("opt_level='O0' keeps everything in float32. For grads='fp8', choose 'O1', 'O2' or 'O3'.")
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise ValueError("DDP has fixed this model's types. Call initialize first, then DistributedDataParallel.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise ValueError("this model has lazy parameters, whose sizes are not known yet. Run it once first.")
+    check_not_lazy(model)
     if optimizer is None:
         optimizer = adam.AdamW(model.parameters())
     groups = _checked_groups(optimizer, opt_level)

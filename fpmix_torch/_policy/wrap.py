@@ -74,6 +74,11 @@ def check(model: Any, policy: Policy | Recipe | str) -> Policy:
     return policy
 
 
+def check_not_lazy(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("this model has lazy parameters, whose sizes are not known yet. Run it once first.")
+
+
 def check_casts(model: nn.Module, dtypes: dict[nn.Parameter, torch.dtype]) -> None:
     if all(p.dtype == dtype for p, dtype in dtypes.items()):
         return

@@ -17,7 +17,7 @@ from fpmix.config.planning.settings import Settings
 from fpmix_torch._lowbit.initialize import narrowable
 from fpmix_torch._ops import shards
 from fpmix_torch._policy.mode import DTYPES
-from fpmix_torch._policy.wrap import check, foreign_parameters, policy_of, wrap
+from fpmix_torch._policy.wrap import check, check_not_lazy, foreign_parameters, policy_of, wrap
 from fpmix_torch._sharding import backward
 from fpmix_torch._sharding.peak import Peak
 
@@ -43,8 +43,7 @@ def plan(
 
 def check_unsharded(model: Any) -> None:
     check(model, "fp32")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise ValueError("this model has lazy parameters, whose sizes are not known yet. Run it once first.")
+    check_not_lazy(model)
     wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
     if any(map(shards.is_distributed, model.parameters())) or any(isinstance(m, wrappers) for m in model.modules()):
         raise ValueError("this model is distributed already. Pass the plain model.")

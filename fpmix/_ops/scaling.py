@@ -50,9 +50,9 @@ def unscale(
     return leaves.rebuild(results), *portable.merge(jnp, flags, norms)
 
 
-def measure(arrays: Arrays, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+def measure(arrays: Arrays, scale: jax.Array, backend: str | None = None) -> tuple[jax.Array, jax.Array]:
     """The overflow flag and norm that `unscale` would give, for one read and no write."""
-    return _kernel(None, arrays, write=False)(arrays, None, scale, jnp.float32(1))[1:]
+    return _kernel(backend, arrays, write=False)(arrays, None, scale, jnp.float32(1))[1:]
 
 
 def group_by_axes(arrays: Arrays, axes_of: Callable[[jax.Array], frozenset[Any]]) -> dict[Any, list[int]]:

@@ -68,15 +68,15 @@ def matmul_nt(a: QTensor, b: QTensor, *, dtype: torch.dtype = torch.float32, bac
     return Kernels(backend).matmul_nt(a, b, dtype)
 
 
-def measure(tensors: list[QTensor], scale: Any) -> list[tuple[Tensor, Tensor]]:
+def measure(tensors: list[QTensor], scale: Any, backend: str | None = None) -> list[tuple[Tensor, Tensor]]:
     """Overflow flags and norms that together cover `tensors / scale`."""
     verdicts = []
     for device in dict.fromkeys(q.data.device for q in tensors):
         here = [q for q in tensors if q.data.device == device]
-        if native.chosen(None, device, Work("measure")) == "native":
+        if native.chosen(backend, device, Work("measure")) == "native":
             verdicts.append(native_fp8.measure(here, scaling.as_scale("scale", scale, device)))
         else:
-            verdicts += [scaling.measure([dequantize(q)], scale) for q in here]
+            verdicts += [scaling.measure([dequantize(q, backend=backend)], scale, backend) for q in here]
     return verdicts
 
 

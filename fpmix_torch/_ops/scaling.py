@@ -93,11 +93,11 @@ def _chosen(backend: str | None, grads: Tensors, scale: Tensor, obstacle: str | 
     return name
 
 
-def measure(grads: Tensors, scale: Any = 1.0) -> tuple[Tensor, Tensor]:
+def measure(grads: Tensors, scale: Any = 1.0, backend: str | None = None) -> tuple[Tensor, Tensor]:
     """The flag and norm that `unscale` would give, for one read and no write."""
 
     def run(members: Any, grads: Tensors, scale: Tensor, _: Any, one: Tensor) -> Any:
-        if native.chosen(None, scale.device, Work("measure")) == "native":
+        if native.chosen(backend, scale.device, Work("measure")) == "native":
             return native_scaling.unscale_([], grads, scale, [], one)
         # One at a time, so that the unscaled copies take little room.
         return merge(

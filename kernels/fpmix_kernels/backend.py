@@ -26,6 +26,7 @@ class Work(NamedTuple):
     blocks: tuple[Block, ...] = ()
     formats: tuple[str, ...] = ()
     dtype: str = "float32"
+    fast_accumulation: bool = False
 
 
 def product_of(a: Any, b: Any, dtype: Any) -> Work:

@@ -166,4 +166,4 @@ def _matmul_nt(backend: str, dtype: Any, a: QTensor, b: QTensor) -> jax.Array:
         platform, formats.described(a), formats.described(b), formats.FLOATS[formats.dtype_name(dtype)]
     )
     call = native.call("matmul_nt", jax.ShapeDtypeStruct((len(a.data), len(b.data)), dtype), workspace=workspace)
-    return call(*arrays, a_tile=_tile(a.block), b_tile=_tile(b.block))
+    return call(*arrays, a_tile=_tile(a.block), b_tile=_tile(b.block), fast_accumulation=False)

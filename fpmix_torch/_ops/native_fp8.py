@@ -75,7 +75,7 @@ def _matmul_nt(
     out = multiplied(a, a_scale, a_tile, b, b_scale, b_tile, dtype)
     operands = _described(a, a_scale, a_tile), _described(b, b_scale, b_tile)
     workspace = library.matmul_workspace(a.device.type, operands[0][0], operands[1][0], TYPES[dtype])
-    native.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], workspace=workspace)
+    native.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], 0, workspace=workspace)
     return out
 
 

@@ -48,10 +48,10 @@ void matmul(const fpmix_qtensor& a, const fpmix_qtensor& b, char* out, int64_t t
 }  // namespace
 }  // namespace fpmix
 
-fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out, int64_t type,
+fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out, int64_t type, int64_t flags,
                             const fpmix_context* threads) try {
   using namespace fpmix;
-  if (fpmix_error error = check_matmul(a, b, out, type)) return error;
+  if (fpmix_error error = check_matmul(a, b, out, type, flags)) return error;
   if (!a->rows || !b->rows) return nullptr;
   if (a->columns) matmul(*a, *b, static_cast<char*>(out), type, threads);
   else memset(out, 0, a->rows * b->rows * bytes_of(type));

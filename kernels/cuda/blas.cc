@@ -65,7 +65,8 @@ int type_of(int64_t type) {
 
 }  // namespace
 
-fpmix_error multiply(const Operand& a, const Operand& b, int64_t k, void* out, int64_t type, const fpmix_context& context) {
+fpmix_error multiply(const Operand& a, const Operand& b, int64_t k, void* out, int64_t type, bool fast,
+                     const fpmix_context& context) {
   if (context.device < 0 || context.device >= kMostDevices) return "unknown device";
   Session session;
   void* handle;
@@ -82,6 +83,7 @@ fpmix_error multiply(const Operand& a, const Operand& b, int64_t k, void* out, i
   const auto describe = [&](int attribute, auto value) { session.set("cublasLtMatmulDescSetAttribute", product, attribute, value); };
   describe(kTransposeA, int32_t(1)), describe(kTransposeB, int32_t(0));
   describe(kScaleA, b.scale), describe(kScaleB, a.scale);
+  describe(kFastAccumulation, int8_t(fast));
   // Versions before 12.8 have no modes.
   if (a.mode != kScalar) describe(kModeA, int32_t(b.mode)), describe(kModeB, int32_t(a.mode));
   void* left = session.matrix(type_of(b.format), k, b.rows);

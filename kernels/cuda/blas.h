@@ -6,7 +6,7 @@
 namespace fpmix::blas {
 
 // cuBLASLt's own numbers. `make gpu-static` checks them against its headers.
-enum Attribute { kTransposeA = 3, kTransposeB = 4, kScaleA = 17, kScaleB = 18, kModeA = 31, kModeB = 32 };
+enum Attribute { kTransposeA = 3, kTransposeB = 4, kScaleA = 17, kScaleB = 18, kFastAccumulation = 25, kModeA = 31, kModeB = 32 };
 enum Preference { kMostWorkspace = 1, kAlignmentA = 5, kAlignmentD = 8 };
 enum Type { kF32 = 0, kF16 = 2, kBF16 = 14, kE4M3 = 28, kE5M2 = 29, kComputeF32 = 68 };
 enum Mode { kScalar = 0, kEvery32 = 2, kEveryRow = 3, kEvery128 = 4, kEverySquare = 5 };
@@ -29,6 +29,7 @@ struct Operand {
 };
 
 // Queues out = a * transpose(b) on the current device. The context's workspace starts with kWorkspace free bytes.
-fpmix_error multiply(const Operand& a, const Operand& b, int64_t k, void* out, int64_t type, const fpmix_context& context);
+fpmix_error multiply(const Operand& a, const Operand& b, int64_t k, void* out, int64_t type, bool fast,
+                     const fpmix_context& context);
 
 }  // namespace fpmix::blas

@@ -1,5 +1,6 @@
 // The FP8 product: pads the operands and lays out their scales as cuBLASLt wants them, in the workspace.
 #include "blas.h"
+#include "blas_scales.cuh"
 #include "launch.cuh"
 
 namespace fpmix {
@@ -35,24 +36,26 @@ struct Plan {
   Mode modes[2];
 };
 
-// `rows` and `k` are padded. Padding gets a scale of 1.
+// Padding gets a scale of 1.
 __global__ void __launch_bounds__(kThreads)
-    lay_out_scales(const __grid_constant__ fpmix_qtensor q, Mode mode, int64_t rows, int64_t k, int64_t count, void* out) {
+    lay_out_scales(const __grid_constant__ fpmix_qtensor q, Mode mode, int64_t count, void* out) {
   const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (i >= count) return;
-  int64_t row = i % rows, column = i / rows * 128;  // one row of scales after another, for each 128 of K
-  if (mode == blas::kEverySquare) {
-    const int64_t stride = round_up(k / 128, 4);
-    row = i / stride * 128, column = i % stride * 128;
-  } else if (mode == blas::kEvery32) {
-    // 512 bytes for each 128 rows and 4 tiles, as [row % 32][row / 32][tile].
-    row = i / 512 / (k / 128) * 128 + i % 16 / 4 * 32 + i % 512 / 16;
-    column = i / 512 % (k / 128) * 128 + i % 4 * 32;
+  if (mode == blas::kEveryRow) {
+    static_cast<float*>(out)[i] = i < q.rows ? *scales_of_row(q, 0, i) : 1.0f;
+    return;
   }
+  const int64_t height = mode == blas::kEverySquare ? 128 : 1, width = mode == blas::kEvery32 ? 32 : 128;
+  const BlasLayout layout = blas_layout(q.rows, q.columns, height, width);
+  const int64_t grid_row = i % layout.grid_rows, grid_column = i / layout.grid_rows;
+  const int64_t row = grid_row * height, column = grid_column * width;
   const float scale = row < q.rows && column < q.columns ? scales_of_row(q, 0, row)[tile_index(column, q.tile_columns)] : 1.0f;
-  // As UE8M0, a power of two is its exponent field, and NaN's is all ones.
-  if (mode == blas::kEvery32) static_cast<uint8_t*>(out)[i] = bits_of(scale) & 0x807fffffu ? 0xff : bits_of(scale) >> 23;
-  else static_cast<float*>(out)[i] = scale;
+  store_blas_scale(layout, out, grid_row, grid_column, scale);
+}
+
+Mode own_mode(const fpmix_qtensor& q) {
+  if (!q.tile_columns) return q.tile_rows ? blas::kEveryRow : blas::kScalar;
+  return q.tile_columns == 32 ? blas::kEvery32 : q.tile_rows == 1 ? blas::kEvery128 : blas::kEverySquare;
 }
 
 }  // namespace
@@ -64,9 +67,9 @@ int64_t fpmix_matmul_workspace(const fpmix_qtensor* a, const fpmix_qtensor* b, i
   return Plan(*a, *b, type).bytes;
 }
 
-fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out, int64_t type,
+fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out, int64_t type, int64_t flags,
                             const fpmix_context* context) {
-  if (fpmix_error error = check_matmul(a, b, out, type)) return error;
+  if (fpmix_error error = check_matmul(a, b, out, type, flags)) return error;
   if (!a->rows || !b->rows) return nullptr;
   const Plan plan(*a, *b, type);
   if (!has_workspace(context, plan.bytes)) return "the workspace is too small, or not aligned";
@@ -87,14 +90,16 @@ fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void
       queue.copy_rows(padded, plan.k, q.data, q.columns, q.columns, q.rows);
       operands[i].data = padded;
     }
-    if (void* scales = workspace + plan.scales[i]; plan.scales[i]) {
+    if (q.blas_scale && uintptr_t(q.blas_scale) % 16 == 0 && own_mode(q) == plan.modes[i]) {
+      operands[i].scale = q.blas_scale;
+    } else if (void* scales = workspace + plan.scales[i]; plan.scales[i]) {
       const int64_t count = plan.scale_counts[i];
-      queue.launch(lay_out_scales, divide_up(count, kThreads), q, plan.modes[i], plan.rows[i], plan.k, count, scales);
+      queue.launch(lay_out_scales, divide_up(count, kThreads), q, plan.modes[i], count, scales);
       operands[i].scale = scales;
     }
   }
   void* result = plan.out ? workspace + plan.out : out;
-  if (!queue.error()) queue.fail(blas::multiply(operands[0], operands[1], plan.k, result, type, *context));
+  if (!queue.error()) queue.fail(blas::multiply(operands[0], operands[1], plan.k, result, type, flags != 0, *context));
   const int64_t line = b->rows * bytes_of(type);
   if (plan.out) queue.copy_rows(out, line, result, plan.rows[1] * bytes_of(type), line, a->rows);
   return queue.error();

@@ -2,11 +2,12 @@
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
-VERSION = 5
+VERSION = 6
 NORM_WORKSPACE = 8448
 
 NONE, F32, F16, BF16, F64, E4M3, E5M2, U8, I16 = range(9)
 DECOUPLED, COUPLED, MAXIMIZE, NESTEROV = 1, 2, 4, 8
+FAST_ACCUMULATION = 1
 
 
 class Context(Structure):
@@ -27,6 +28,7 @@ class QTensor(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("data", "scale")),
         *((name, c_int64) for name in ("format", "batch", "rows", "columns", "tile_rows", "tile_columns")),
+        ("blas_scale", c_void_p),
     )
 
 
@@ -36,7 +38,7 @@ CHECKED: dict[str, list[type]] = {
     "fpmix_update_scale": [c_void_p] * 5,
     "fpmix_quantize": [c_void_p, c_int64, *[c_void_p] * 4],
     "fpmix_dequantize": [c_void_p, c_void_p, c_int64, c_void_p],
-    "fpmix_matmul_nt": [*[c_void_p] * 3, c_int64, c_void_p],
+    "fpmix_matmul_nt": [*[c_void_p] * 3, c_int64, c_int64, c_void_p],
     "fpmix_measure_fp8": [c_void_p, c_int64, *[c_void_p] * 4],
     "fpmix_adam": [c_void_p, c_int64, *[c_void_p] * 5],
 }

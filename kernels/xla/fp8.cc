@@ -1,4 +1,5 @@
 // XLA FFI handlers for FP8.
+#include "../cuda/blas_scales.cuh"
 #include "bridge.h"
 #include "fpmix/checks.h"
 
@@ -10,24 +11,38 @@ using Tile = ffi::Span<const int64_t>;
 
 // A mismatch of buffers gives a format that every kernel refuses.
 fpmix_qtensor as_qtensor(const ffi::AnyBuffer& data, const Scales& scale, Tile tile) {
-  fpmix_qtensor q{static_cast<uint8_t*>(data.untyped_data()), scale.typed_data(), type_of(data), 1, 1, 1, 0, 0};
+  fpmix_qtensor q{static_cast<uint8_t*>(data.untyped_data()), scale.typed_data(), type_of(data), 1, 1, 1, 0, 0, nullptr};
   for (int64_t size : data.dimensions()) q.batch *= q.rows, q.rows = q.columns, q.columns = size;
   if (tile.size() == 2) q.tile_rows = tile[0], q.tile_columns = tile[1];
   if (tile.size() != 2 || validate(q) || scale_count(q) != int64_t(scale.element_count())) q.format = -1;
   return q;
 }
 
+// Whether the array, of any type, has the size of the tensor's `blas_scale`. An empty one stands for none.
+bool attach_blas_scale(fpmix_qtensor& q, const ffi::AnyBuffer& buffer) {
+  if (!buffer.size_bytes()) return true;
+  q.blas_scale = buffer.untyped_data();
+  return int64_t(buffer.size_bytes()) == blas_scale_bytes(blas_layout(q));
+}
+
 // `given` holds the scales or nothing. `results` holds data and scales: straight, transposed, or both in turn.
+// After those it holds a `blas_scale` for each, or for none.
 ffi::Error quantize(Site site, Workspace workspace, Tile tile, bool straight, bool transposed, ffi::AnyBuffer x,
                     ffi::RemainingArgs given, ffi::RemainingRets results) {
-  if (results.size() != size_t(2 * (straight + transposed))) return status("quantize: wrong number of buffers");
+  const size_t count = straight + transposed;
+  if (results.size() != 2 * count && results.size() != 3 * count) return status("quantize: wrong number of buffers");
   fpmix_qtensor outputs[2] = {};
-  for (size_t i = 0; i < results.size(); i += 2) {
+  for (size_t i = 0; i < 2 * count; i += 2) {
     auto scale = results.get<Scales>(i + 1);
     if (scale.has_error()) return scale.error();
     const ffi::AnyBuffer data = *results.get<ffi::AnyBuffer>(i).value();
     if (size_of(data) != size_of(x)) return status("quantize: an output differs in size");
     outputs[i / 2] = as_qtensor(data, **scale, tile);
+  }
+  for (size_t i = 2 * count; i < results.size(); ++i) {
+    if (!attach_blas_scale(outputs[i - 2 * count], *results.get<ffi::AnyBuffer>(i).value())) {
+      return status("quantize: a blas_scale has the wrong size");
+    }
   }
   const float* scales = nullptr;
   if (!given.empty()) {
@@ -49,12 +64,21 @@ ffi::Error dequantize(Site site, Workspace workspace, Tile tile, ffi::AnyBuffer 
   return status(fpmix_dequantize(&q, out->untyped_data(), type_of(*out), &context));
 }
 
-ffi::Error matmul_nt(Site site, Workspace workspace, Tile a_tile, Tile b_tile, ffi::AnyBuffer a_data, Scales a_scale,
-                     ffi::AnyBuffer b_data, Scales b_scale, ffi::Result<ffi::AnyBuffer> out) {
-  const fpmix_qtensor a = as_qtensor(a_data, a_scale, a_tile), b = as_qtensor(b_data, b_scale, b_tile);
+// `blas_scales` holds that of each operand, or nothing.
+ffi::Error matmul_nt(Site site, Workspace workspace, Tile a_tile, Tile b_tile, bool fast_accumulation,
+                     ffi::AnyBuffer a_data, Scales a_scale, ffi::AnyBuffer b_data, Scales b_scale,
+                     ffi::RemainingArgs blas_scales, ffi::Result<ffi::AnyBuffer> out) {
+  fpmix_qtensor a = as_qtensor(a_data, a_scale, a_tile), b = as_qtensor(b_data, b_scale, b_tile);
+  if (!blas_scales.empty() && blas_scales.size() != 2) return status("matmul_nt: wrong number of buffers");
+  for (size_t i = 0; i < blas_scales.size(); ++i) {
+    if (!attach_blas_scale(i ? b : a, blas_scales.get<ffi::AnyBuffer>(i).value())) {
+      return status("matmul_nt: a blas_scale has the wrong size");
+    }
+  }
   if (size_of(*out) != a.rows * b.rows) return status("matmul_nt: the output differs in size");
   const fpmix_context context = site.context(workspace);
-  return status(fpmix_matmul_nt(&a, &b, out->untyped_data(), type_of(*out), &context));
+  const int64_t flags = fast_accumulation ? FPMIX_FAST_ACCUMULATION : 0;
+  return status(fpmix_matmul_nt(&a, &b, out->untyped_data(), type_of(*out), flags, &context));
 }
 
 }  // namespace
@@ -68,8 +92,8 @@ FPMIX_XLA_HANDLER(fpmix_xla_dequantize, dequantize,
                       .Arg<ffi::AnyBuffer>().Arg<Scales>().Ret<ffi::AnyBuffer>());
 
 FPMIX_XLA_HANDLER(fpmix_xla_matmul_nt, matmul_nt,
-                  bind().Attr<Tile>("a_tile").Attr<Tile>("b_tile")
+                  bind().Attr<Tile>("a_tile").Attr<Tile>("b_tile").Attr<bool>("fast_accumulation")
                       .Arg<ffi::AnyBuffer>().Arg<Scales>().Arg<ffi::AnyBuffer>().Arg<Scales>()
-                      .Ret<ffi::AnyBuffer>());
+                      .RemainingArgs().Ret<ffi::AnyBuffer>());
 
 }  // namespace fpmix

@@ -23,7 +23,7 @@ static void step_ones(int64_t rows, int64_t columns, int64_t weight_type, int64_
 
   uint8_t found_inf = 0;
   if (float norm; fp8) {
-    const fpmix_qtensor q{grad.data(), grad_scale.data(), FPMIX_E4M3, 1, rows, columns, 1, 128};
+    const fpmix_qtensor q{grad.data(), grad_scale.data(), FPMIX_E4M3, 1, rows, columns, 1, 128, nullptr};
     CHECK(!fpmix_measure_fp8(&q, 1, &one, &found_inf, &norm, &context) && norm == float(std::sqrt(double(size))));
   }
   item.v_type = FPMIX_F16;

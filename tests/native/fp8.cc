@@ -9,7 +9,7 @@ const int64_t kTiles[][2] = {{0, 0}, {1, 0}, {1, 32}, {1, 128}, {128, 128}};
 
 struct Quantized {
   Quantized(int64_t format, int64_t batch, int64_t rows, int64_t columns, const int64_t* tile)
-      : q{nullptr, nullptr, format, batch, rows, columns, tile[0], tile[1]},
+      : q{nullptr, nullptr, format, batch, rows, columns, tile[0], tile[1], nullptr},
         data(batch * rows * columns),
         scale(fpmix::scale_count(q)) {
     q.data = data.data(), q.scale = scale.data();
@@ -30,7 +30,7 @@ fpmix_error multiply(const fpmix_qtensor& a, const fpmix_qtensor& b, void* out, 
 #ifdef FPMIX_EMULATED
   const Context context(fpmix_matmul_workspace(&a, &b, type));
 #endif
-  return fpmix_matmul_nt(&a, &b, out, type, &context);
+  return fpmix_matmul_nt(&a, &b, out, type, 0, &context);
 }
 
 }  // namespace
@@ -79,7 +79,7 @@ TEST(the_product_is_exact_and_stays_inside_its_buffers) {
 TEST(fp8_calls_refuse_what_does_not_fit) {
   Quantized a(FPMIX_E4M3, 1, 2, 3, kTiles[0]), b(FPMIX_E4M3, 1, 2, 4, kTiles[0]);
   float x[8] = {};
-  CHECK(fpmix_matmul_nt(&a.q, &b.q, x, FPMIX_F32, nullptr));
+  CHECK(fpmix_matmul_nt(&a.q, &b.q, x, FPMIX_F32, 0, nullptr));
   CHECK(fpmix_quantize(x, FPMIX_F32, nullptr, &a.q, &b.q, nullptr));
   CHECK(fpmix_quantize(x, FPMIX_F64, nullptr, &a.q, nullptr, nullptr));
   CHECK(fpmix_dequantize(&a.q, nullptr, FPMIX_F32, nullptr));

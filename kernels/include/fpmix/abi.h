@@ -20,7 +20,7 @@ extern "C" {
 #define FPMIX_EXPORT __attribute__((visibility("default")))
 
 /* Raised with every change to this file, so that a stale build is refused. */
-#define FPMIX_ABI_VERSION 5
+#define FPMIX_ABI_VERSION 6
 FPMIX_EXPORT int64_t fpmix_abi_version(void);
 
 typedef const char* fpmix_error;
@@ -93,13 +93,18 @@ FPMIX_EXPORT fpmix_error fpmix_update_scale(float* scale, int32_t* counters,
                                             const fpmix_context* context);
 
 /* `batch` row-major FP8 matrices, and a row-major grid of scales for each. A tile is 1x32, 1x128,
- * 128x128, 1x0 (a whole row) or 0x0 (one scale for the whole batch). Edge tiles are short. */
+ * 128x128, 1x0 (a whole row) or 0x0 (one scale for the whole batch). Edge tiles are short.
+ *
+ * `blas_scale` is NULL, or holds the same scales in the layout of cuda/blas_scales.cuh, which is for
+ * a batch of 1 with tiles along its rows. fpmix_quantize fills it, and fpmix_matmul_nt then need not
+ * lay the scales out. The CPU library ignores it. */
 typedef struct {
   uint8_t* data;
   float* scale;
   int64_t format;
   int64_t batch, rows, columns;
   int64_t tile_rows, tile_columns;
+  void* blas_scale;
 } fpmix_qtensor;
 
 /* Quantises `x` into `q`, and each of its matrices' transposes into `transposed`. Either may be
@@ -111,10 +116,14 @@ FPMIX_EXPORT fpmix_error fpmix_quantize(const void* x, int64_t type, const float
 FPMIX_EXPORT fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int64_t type,
                                           const fpmix_context* context);
 
+/* Lets tensor cores keep their own short sums over all of K. It is refused with tiles along K, and
+ * changes nothing on a CPU. */
+enum { FPMIX_FAST_ACCUMULATION = 1 };
+
 /* out[M,N] = a[M,K] * transpose(b[N,K]), with a batch of 1. On a CPU each sum runs over K
  * in order. On CUDA the codes and `out` must be aligned to 16 bytes. */
 FPMIX_EXPORT fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out,
-                                         int64_t type, const fpmix_context* context);
+                                         int64_t type, int64_t flags, const fpmix_context* context);
 
 /* CUDA only: the workspace of that product. It reads no array, and needs no device. */
 FPMIX_EXPORT int64_t fpmix_matmul_workspace(const fpmix_qtensor* a, const fpmix_qtensor* b, int64_t type);

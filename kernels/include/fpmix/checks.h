@@ -27,6 +27,7 @@ inline fpmix_error validate(const fpmix_qtensor& q) {
   const bool known = q.tile_rows == 1 ? width == 0 || width == 32 || width == 128
                                       : q.tile_rows == width && (width == 0 || width == 128);
   if (!known) return "unknown tile";
+  if (q.blas_scale && (q.batch != 1 || !width)) return "blas_scale is only for one matrix with tiles along its rows";
   return (!q.data && value_count(q)) || (!q.scale && scale_count(q)) ? "null buffer" : nullptr;
 }
 
@@ -69,10 +70,12 @@ inline fpmix_error check_dequantize(const fpmix_qtensor* q, const void* out, int
   return !is_float(type) ? "unknown output type" : !out && value_count(*q) ? "null buffer" : nullptr;
 }
 
-inline fpmix_error check_matmul(const fpmix_qtensor* a, const fpmix_qtensor* b, const void* out, int64_t type) {
+inline fpmix_error check_matmul(const fpmix_qtensor* a, const fpmix_qtensor* b, const void* out, int64_t type, int64_t flags) {
   if (fpmix_error error = check_items(a, 1, true)) return error;
   if (fpmix_error error = check_items(b, 1, true)) return error;
   if (a->batch != 1 || b->batch != 1 || a->columns != b->columns) return "the shapes do not match";
+  if (flags & ~int64_t(FPMIX_FAST_ACCUMULATION)) return "unknown flag";
+  if (flags && (a->tile_columns || b->tile_columns)) return "fast accumulation needs scales of whole rows or tensors";
   return !is_float(type) ? "unknown output type" : !out && a->rows && b->rows ? "null buffer" : nullptr;
 }
 

@@ -1,108 +1,141 @@
-// One thread's loads and stores of a run of values: 16 bytes at a time where the run is whole and aligned.
+// One thread's loads and stores of a run of values: up to 16 bytes at a time where the run is whole and aligned.
+//
+// A thread waits for a load only where it first uses the result. So to have several in flight, load all their words
+// first, and then unpack them.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include "fpmix/fp8.h"
-#include "fpmix/half.h"
+#include "convert.cuh"
 #include "fpmix/shapes.h"
-
-#define FPMIX_DEVICE static __device__ __forceinline__
-#define FPMIX_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 namespace fpmix {
 
 // How many of a run's `most` values exist, if `left` remain from its start.
 FPMIX_DEVICE int within(int64_t left, int most) { return left >= most ? most : left > 0 ? int(left) : 0; }
 
-// The codes of values [at, at + kCount) of an array. Those from `count` on are zero, and are not read.
+// Whether load_aligned and store_aligned may move kWords words at this address.
+template <int kWords>
+FPMIX_INLINE bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % (kWords < 4 ? 4 * kWords : 16) == 0;
+}
+
+template <int kWords>
+FPMIX_DEVICE void load_aligned(const void* from, uint32_t (&words)[kWords]) {
+  if constexpr (kWords == 1) {
+    words[0] = *static_cast<const uint32_t*>(from);
+  } else if constexpr (kWords == 2) {
+    const uint2 pair = *static_cast<const uint2*>(from);
+    words[0] = pair.x, words[1] = pair.y;
+  } else {
+    static_assert(kWords % 4 == 0, "no load has this size");
+    FPMIX_EACH(i, kWords / 4) {
+      const uint4 four = static_cast<const uint4*>(from)[i];
+      words[4 * i] = four.x, words[4 * i + 1] = four.y, words[4 * i + 2] = four.z, words[4 * i + 3] = four.w;
+    }
+  }
+}
+
+template <int kWords>
+FPMIX_DEVICE void store_aligned(void* to, const uint32_t (&words)[kWords]) {
+  if constexpr (kWords == 2) {
+    *static_cast<uint2*>(to) = uint2{words[0], words[1]};
+  } else {
+    static_assert(kWords % 4 == 0, "no store has this size");
+    FPMIX_EACH(i, kWords / 4) {
+      static_cast<uint4*>(to)[i] = uint4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    }
+  }
+}
+
+// The i-th code in these words.
+template <class Code, int kWords>
+FPMIX_DEVICE Code code_at(const uint32_t (&words)[kWords], int i) {
+  constexpr int kPerWord = 4 / sizeof(Code);
+  return Code(words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(Code)));
+}
+
+// Loads `count` codes one by one, and fills the rest of the words with zeros.
+template <class Code, int kWords>
+FPMIX_DEVICE void load_singly(const Code* from, int count, uint32_t (&words)[kWords]) {
+  constexpr int kPerWord = 4 / sizeof(Code);
+  FPMIX_EACH(w, kWords) words[w] = 0;
+  FPMIX_EACH(i, kWords * kPerWord) {
+    const uint32_t code = i < count ? from[i] : 0;
+    words[i / kPerWord] |= code << (i % kPerWord * 8 * sizeof(Code));
+  }
+}
+
+// The words that hold an array's values from `at` on. Those from `count` on are zero, and are not read.
+template <class Code, int kWords>
+FPMIX_DEVICE void load_words(const void* array, int64_t at, int count, uint32_t (&words)[kWords]) {
+  const Code* from = static_cast<const Code*>(array) + at;
+  if (count == kWords * 4 / sizeof(Code) && is_aligned<kWords>(from)) load_aligned(from, words);
+  else load_singly(from, count, words);
+}
+
+template <class Code, int kWords>
+FPMIX_DEVICE void store_words(void* array, int64_t at, int count, const uint32_t (&words)[kWords]) {
+  constexpr int kCount = kWords * 4 / sizeof(Code);
+  Code* to = static_cast<Code*>(array) + at;
+  if (count == kCount && is_aligned<kWords>(to)) {
+    store_aligned(to, words);
+  } else {
+    FPMIX_EACH(i, kCount) if (i < count) to[i] = code_at<Code>(words, i);
+  }
+}
+
+// As load_words, with one code in each element.
 template <class Code, int kCount>
 FPMIX_DEVICE void load_codes(const void* array, int64_t at, int count, uint32_t (&codes)[kCount]) {
-  constexpr int kWords = kCount * sizeof(Code) / 4, kPerWord = 4 / sizeof(Code);
-  const Code* from = static_cast<const Code*>(array);
-  if (count == kCount && reinterpret_cast<uintptr_t>(from + at) % (kWords < 4 ? 8 : 16) == 0) {
-    uint32_t words[kWords];
-    if constexpr (kWords == 2) {
-      const uint2 pair = *reinterpret_cast<const uint2*>(from + at);
-      words[0] = pair.x, words[1] = pair.y;
-    } else {
-      FPMIX_EACH(i, kWords / 4) {
-        const uint4 four = reinterpret_cast<const uint4*>(from + at)[i];
-        words[4 * i] = four.x, words[4 * i + 1] = four.y, words[4 * i + 2] = four.z, words[4 * i + 3] = four.w;
-      }
-    }
-    FPMIX_EACH(i, kCount) codes[i] = Code(words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(Code)));
-  } else {
-    FPMIX_EACH(i, kCount) codes[i] = i < count ? from[at + i] : 0;
-  }
+  uint32_t words[kCount * sizeof(Code) / 4];
+  load_words<Code>(array, at, count, words);
+  FPMIX_EACH(i, kCount) codes[i] = code_at<Code>(words, i);
 }
 
 // Each code must fit.
 template <class Code, int kCount>
 FPMIX_DEVICE void store_codes(void* array, int64_t at, int count, const uint32_t (&codes)[kCount]) {
-  constexpr int kWords = kCount * sizeof(Code) / 4, kPerWord = 4 / sizeof(Code);
-  Code* to = static_cast<Code*>(array);
-  if (count == kCount && reinterpret_cast<uintptr_t>(to + at) % (kWords < 4 ? 8 : 16) == 0) {
-    uint32_t words[kWords] = {};
-    FPMIX_EACH(i, kCount) words[i / kPerWord] |= codes[i] << (i % kPerWord * 8 * sizeof(Code));
-    if constexpr (kWords == 2) {
-      *reinterpret_cast<uint2*>(to + at) = uint2{words[0], words[1]};
-    } else {
-      FPMIX_EACH(i, kWords / 4) {
-        reinterpret_cast<uint4*>(to + at)[i] = uint4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-      }
-    }
-  } else {
-    FPMIX_EACH(i, kCount) if (i < count) to[at + i] = Code(codes[i]);
-  }
+  constexpr int kPerWord = 4 / sizeof(Code);
+  uint32_t words[kCount / kPerWord] = {};
+  FPMIX_EACH(i, kCount) words[i / kPerWord] |= codes[i] << (i % kPerWord * 8 * sizeof(Code));
+  store_words<Code>(array, at, count, words);
 }
 
 template <int kCount>
 FPMIX_DEVICE void load_floats(const void* array, int64_t type, int64_t at, int count, float (&x)[kCount]) {
-  uint32_t codes[kCount];
   if (type == FPMIX_F32) {
-    load_codes<uint32_t>(array, at, count, codes);
-    FPMIX_EACH(i, kCount) x[i] = reinterpret<float>(codes[i]);
-    return;
-  }
-  load_codes<uint16_t>(array, at, count, codes);
-  if (type == FPMIX_BF16) {
-    FPMIX_EACH(i, kCount) x[i] = decode_bf16<float>(codes[i]);
+    uint32_t words[kCount];
+    load_words<uint32_t>(array, at, count, words);
+    unpack_floats<FPMIX_F32>(words, x);
   } else {
-    FPMIX_EACH(i, kCount) x[i] = decode_f16<float>(codes[i]);
+    uint32_t words[kCount / 2];
+    load_words<uint16_t>(array, at, count, words);
+    if (type == FPMIX_BF16) unpack_floats<FPMIX_BF16>(words, x);
+    else unpack_floats<FPMIX_F16>(words, x);
   }
 }
 
 // Rounds to nearest even.
 template <int kCount>
 FPMIX_DEVICE void store_floats(void* array, int64_t type, int64_t at, int count, const float (&x)[kCount]) {
-  uint32_t codes[kCount];
   if (type == FPMIX_F32) {
-    FPMIX_EACH(i, kCount) codes[i] = bits_of(x[i]);
-    return store_codes<uint32_t>(array, at, count, codes);
-  }
-  if (type == FPMIX_BF16) {
-    FPMIX_EACH(i, kCount) codes[i] = encode_bf16(x[i]);
+    uint32_t words[kCount];
+    pack_floats<FPMIX_F32>(x, words);
+    store_words<uint32_t>(array, at, count, words);
   } else {
-    FPMIX_EACH(i, kCount) codes[i] = encode_f16(x[i]);
+    uint32_t words[kCount / 2];
+    if (type == FPMIX_BF16) pack_floats<FPMIX_BF16>(x, words);
+    else pack_floats<FPMIX_F16>(x, words);
+    store_words<uint16_t>(array, at, count, words);
   }
-  store_codes<uint16_t>(array, at, count, codes);
-}
-
-template <int kFormat>
-FPMIX_DEVICE float decode_fp8(uint32_t code, float scale) {
-  return dequantized<kFormat>(decode_f16<float>(uint16_t(fp8_as_f16<kFormat>(int16_t(code << 8)))), scale);
 }
 
 template <int kCount>
 FPMIX_DEVICE void load_fp8(const void* array, int64_t format, float scale, int64_t at, int count, float (&x)[kCount]) {
-  uint32_t codes[kCount];
-  load_codes<uint8_t>(array, at, count, codes);
-  if (format == FPMIX_E4M3) {
-    FPMIX_EACH(i, kCount) x[i] = decode_fp8<FPMIX_E4M3>(codes[i], scale);
-  } else {
-    FPMIX_EACH(i, kCount) x[i] = decode_fp8<FPMIX_E5M2>(codes[i], scale);
-  }
+  uint32_t words[kCount / 4];
+  load_words<uint8_t>(array, at, count, words);
+  if (format == FPMIX_E4M3) unpack_fp8<FPMIX_E4M3>(words, x);
+  else unpack_fp8<FPMIX_E5M2>(words, x);
+  FPMIX_EACH(i, kCount) x[i] *= scale;
 }
 
 // How many runs of 8 values an FP8 tensor has. No run crosses a row's end.

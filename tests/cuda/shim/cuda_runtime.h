@@ -21,11 +21,16 @@ struct dim3 {
 struct alignas(8) uint2 {
   uint32_t x, y;
 };
+struct alignas(8) float2 {
+  float x, y;
+};
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 
 namespace shim {
+// 900, or what SHIM_ARCHITECTURE said at the launch: one build serves to test the paths of every GPU.
+extern int architecture;
 dim3 thread_index();
 dim3 block_index();
 void run(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
@@ -34,6 +39,7 @@ void meet(unsigned width, bool orders);
 uint64_t exchange(uint64_t value, unsigned lane_mask);
 }  // namespace shim
 
+#define __CUDA_ARCH__ shim::architecture
 #define threadIdx shim::thread_index()
 #define blockIdx shim::block_index()
 
@@ -47,6 +53,20 @@ T __shfl_xor_sync(unsigned, T value, int lane_mask) {
   bits = shim::exchange(bits, lane_mask);
   memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+// `lane` counts within this thread's own group of `width` lanes.
+template <class T>
+T __shfl_sync(unsigned mask, T value, unsigned lane, unsigned width) {
+  return __shfl_xor_sync(mask, value, (threadIdx.x ^ lane) % width);
+}
+
+// Each hexadecimal digit of `selector` picks one of the eight bytes.
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= uint32_t(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
 }
 
 inline void atomicMax(uint32_t* at, uint32_t value) {

@@ -99,6 +99,7 @@ void create(Fiber& fiber) {
 
 }  // namespace
 
+int architecture;
 dim3 thread_index() { return current; }
 dim3 block_index() { return block; }
 
@@ -107,6 +108,8 @@ void run(unsigned blocks, unsigned threads, const std::function<void()>& kernel)
   const std::lock_guard<std::mutex> lock(one_at_a_time);
   const fpmix::FloatMode mode;
   if (__tsan_get_current_fiber) host.for_tsan = __tsan_get_current_fiber();
+  const char* chosen = std::getenv("SHIM_ARCHITECTURE");
+  architecture = chosen ? std::atoi(chosen) : 900;
   body = &kernel, thread_count = threads;
   for (block = 0; block < blocks; ++block) {
     for (unsigned i = 0; i < threads; ++i) {

@@ -144,6 +144,7 @@ class Adam(torch.optim.Adam):
                 kernel.step_(items, verdict, levels.as_seed(self.param_groups[0]["seed"]))
         self._fpmix_finish(verdict)
 
+    @torch.compiler.disable
     def _fpmix_finish(self, verdict: Verdict) -> None:
         """Ends a step. `GradScaler` calls this instead of `step` when it skips one."""
         self._last = verdict

@@ -41,7 +41,8 @@ def contract(
         if w.stride(0) < w.stride(1):
             # So that the gradient has the weight's layout.
             w, flipped = w.T, not flipped
-        if torch.compiler.is_exporting():
+        # Under torch.compile, torch 2.11 takes `is_exporting()` itself to be true.
+        if torch.compiler._is_exporting_flag:
             y, _ = linear.forward(kernels, plan, x.detach(), w.detach(), flipped, (False, False), dtype)
             return _without_gradients(y, x, w)
         return _Product.apply(x, w, kernels, plan, flipped, (_wants_grad(x), _wants_grad(w)), dtype)[0]
@@ -61,6 +62,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, w: Tensor, kernels: Kernels, plan: Any, flipped: bool, wanted: Any, dtype: Any) -> Any:
         y, saved = linear.forward(kernels, plan, x, w, flipped, wanted, dtype)
+        if torch.compiler.is_compiling():
+            # torch 2.11 silently gives zero gradients if an earlier step here made this very tensor,
+            # as it did when `.to(dtype)` had nothing to do, or an operation worked in place.
+            y = y.clone()
         return y, y.new_zeros(()), *linear.as_arrays(saved)
 
     @staticmethod

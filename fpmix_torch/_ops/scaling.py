@@ -128,7 +128,8 @@ def update_scale(state: ScalerState, found_inf: Any, rule: ScaleRule, *, backend
         return portable.update_scale(xp, state, found_inf, **arguments)
     counters = torch.stack([getattr(state, name) for name in COUNTERS])
     scale, counters = native_scaling.update_scale(state.loss_scale, counters, found_inf, *arguments.values())
-    return state._replace(loss_scale=scale, found_inf=found_inf, **dict(zip(COUNTERS, counters.unbind(), strict=True)))
+    counted = dict(zip(COUNTERS, counters.unbind(), strict=True))
+    return scale_rule.replaced(state, loss_scale=scale, found_inf=found_inf, **counted)
 
 
 def as_tensors(state: ScalerState, device: Any) -> ScalerState:

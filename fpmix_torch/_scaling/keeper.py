@@ -42,10 +42,10 @@ class Keeper:
 
     def update(self, found_inf: Tensor, norm: Tensor, *, new_scale: Any = None, may_sync: bool = True) -> None:
         """Records a step. With `new_scale`, that replaces the rule's move."""
-        state = ops.update_scale(self.state._replace(grad_norm=norm), found_inf, self.rule)
+        state = ops.update_scale(scale_rule.replaced(self.state, grad_norm=norm), found_inf, self.rule)
         if new_scale is not None:
             trackers = {name: getattr(self.state, name) for name in ("growth_tracker", "hysteresis_tracker")}
-            state = state._replace(loss_scale=new_scale, **trackers)
+            state = scale_rule.replaced(state, loss_scale=new_scale, **trackers)
         self.assign(state)
         if may_sync and not self._warned and self.state.consecutive_skips.item() >= _SKIPS_BEFORE_WARNING:
             self._warned = True
@@ -89,5 +89,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], tensors: Any) -> Any:
         raise ValueError(f"expected a tensor or an iterable of tensors, not {type(tensors).__name__}.")
     results = [map_tensors(function, x) for x in tensors]
     if isinstance(tensors, tuple):
-        return getattr(type(tensors), "_make", tuple)(results)
+        # Not `_make`, whose result torch 2.11 cannot carry out of a compiled function.
+        return type(tensors)(*results) if hasattr(tensors, "_fields") else tuple(results)
     return results

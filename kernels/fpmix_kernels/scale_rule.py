@@ -98,6 +98,11 @@ def initial_state(rule: ScaleRule) -> ScalerState:
     return ScalerState(as_scale("init_scale", rule.init_scale), 0, rule.hysteresis, False, 0.0, 0, 0)
 
 
+def replaced(state: ScalerState, **fields: Any) -> ScalerState:
+    """`state._replace(**fields)`, whose result torch 2.11 cannot carry out of a compiled function."""
+    return ScalerState(**(dict(zip(ScalerState._fields, state, strict=True)) | fields))
+
+
 def kernel_arguments(rule: ScaleRule) -> dict[str, Any]:
     """The rule as every back end takes it: float32 values, and limits within range."""
     if not isinstance(rule, ScaleRule):

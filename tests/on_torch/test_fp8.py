@@ -209,9 +209,11 @@ def test_vmap_outside_and_inside_the_model():
     assert [row.precision for row in explain(inside, "fp8", X).rows] == ["fp8:tensorwise"]
 
 
-def test_an_exported_model_infers_and_refuses_to_train():
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")  # The marks on the weights.
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_infers_and_refuses_to_train(strict):
     model = wrap(nn.Linear(8, 4), "fp8")
-    exported = torch.export.export(model, (X,)).module()
+    exported = torch.export.export(model, (X,), strict=strict).module()
     assert_same_bits(exported(X), model(X))
     with pytest.raises(RuntimeError, match="exported FP8 product has no gradients"):
         exported(X).sum().backward()

@@ -14,7 +14,9 @@ _V_LEVELS = {"uint8": 255.0, "int16": 32767.0}
 
 def clipped(xp: Any, verdict: Verdict, max_norm: Array) -> Verdict:
     """The verdict with a further clip in its factor."""
-    return verdict._replace(factor=verdict.factor * clip_factor(xp, verdict.norm * verdict.factor, max_norm))
+    factor = verdict.factor * clip_factor(xp, verdict.norm * verdict.factor, max_norm)
+    # torch 2.11 cannot carry what `_replace` makes out of a compiled function.
+    return Verdict(verdict.scale, factor, verdict.found_inf, verdict.norm)
 
 
 def step(xp: Any, item: Item, verdict: Verdict, seed: Array) -> tuple[Array, Moments]:

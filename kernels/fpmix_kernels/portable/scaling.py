@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fpmix_kernels.scale_rule import LARGEST_SCALE, SMALLEST_SCALE, ScalerState
+from fpmix_kernels.scale_rule import LARGEST_SCALE, SMALLEST_SCALE, ScalerState, replaced
 
 Array = Any
 
@@ -126,7 +126,8 @@ def update_scale(
         lowered = xp.minimum(scale, xp.clip(scale * backoff_factor, min_scale, None))
         raised = xp.maximum(scale, xp.clip(scale * growth_factor, None, max_scale))
         scale = xp.where(backs_off, lowered, xp.where(grows, raised, scale))
-    return state._replace(
+    return replaced(
+        state,
         loss_scale=xp.clip(scale, None, LARGEST_SCALE),
         growth_tracker=xp.where(found_inf | grows, 0, state.growth_tracker + 1),
         hysteresis_tracker=xp.where(grows, hysteresis, patience),

@@ -23,5 +23,5 @@ endif()
 
 add_executable(emulated_test ${abi_tests})
 target_compile_definitions(emulated_test PRIVATE FPMIX_EMULATED)
-target_link_libraries(emulated_test PRIVATE fpmix_emulated)
+target_link_libraries(emulated_test PRIVATE fpmix_emulated Threads::Threads ${CMAKE_DL_LIBS})
 add_dependencies(emulated_test blas_double)

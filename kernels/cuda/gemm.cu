@@ -1,61 +1,140 @@
-// The FP8 product: pads the operands and lays out their scales as cuBLASLt wants them, in the workspace.
-#include "blas.h"
-#include "blas_scales.cuh"
-#include "launch.cuh"
+// The FP8 product: by cuBLASLt on operands staged in the workspace, or by a plain kernel for a shape that it lacks.
+#include <cstdio>
+#include <mutex>
+
+#include "access.cuh"
+#include "staging.cuh"
 
 namespace fpmix {
 namespace {
 
 using blas::Mode;
 
-// Where each part lies in the workspace. An offset of 0 means that the caller's own array serves.
+// cuBLASLt splits a long K among its blocks, which is safe only if 128 divides it.
+constexpr int64_t kLongK = 1024;
+
+// An H100 has been reported to refuse rowwise scales with a long K and up to 256 rows. Such a product gets a second try.
+constexpr int64_t kManyRows = 384;
+
+Mode mode_of(int64_t tile_rows, int64_t tile_columns) {
+  if (!tile_columns) return tile_rows ? blas::kEveryRow : blas::kScalar;
+  return tile_columns == 32 ? blas::kEvery32 : tile_rows == 128 ? blas::kEverySquare : blas::kEvery128;
+}
+
+bool is_aligned(const void* array) { return uintptr_t(array) % blas::kAlignment == 0; }
+
+// The padded sizes, and where each part lies in the workspace. An offset of 0 means that the caller's own array serves.
+// It reads no pointer, so scales always get their place.
 struct Plan {
-  Plan(const fpmix_qtensor& a, const fpmix_qtensor& b, int64_t type) {
+  Plan(const fpmix_qtensor& a, const fpmix_qtensor& b, int64_t type, int64_t least_rows) {
     const fpmix_qtensor* operands[] = {&a, &b};
     // Both need one kind of scale, so the coarser is repeated. At most one may keep squares.
     const int64_t width = a.tile_columns == 32 || b.tile_columns == 32 ? 32 : larger(a.tile_columns, b.tile_columns);
-    const Mode shared = width == 32 ? blas::kEvery32 : width ? blas::kEvery128 : a.tile_rows || b.tile_rows ? blas::kEveryRow : blas::kScalar;
+    const Mode shared = mode_of(a.tile_rows || b.tile_rows, width);
     modes[1] = width == 128 && b.tile_rows == 128 ? blas::kEverySquare : shared;
     modes[0] = width == 128 && a.tile_rows == 128 && modes[1] == shared ? blas::kEverySquare : shared;
-    k = round_up(a.columns, width ? 128 : 16);
+    k = round_up(a.columns, width || a.columns > kLongK ? 128 : blas::kAlignment);
+    rows[0] = round_up(larger(a.rows, least_rows), width ? 128 : blas::kAlignment);
+    rows[1] = round_up(b.rows, width ? 128 : blas::kAlignment);
     for (int i = 0; i < 2; ++i) {
-      rows[i] = round_up(operands[i]->rows, width ? 128 : 16);
       data[i] = rows[i] == operands[i]->rows && k == a.columns ? 0 : take(rows[i] * k);
-      scale_counts[i] = modes[i] == blas::kEverySquare ? rows[i] / 128 * round_up(k / 128, 4)
-                        : width                        ? rows[i] * (k / width)
-                        : shared == blas::kEveryRow    ? rows[i]
-                                                       : 0;
-      scales[i] = scale_counts[i] ? take(scale_counts[i] * (width == 32 ? 1 : 4)) : 0;
+      scales[i] = take(scale_bytes({*operands[i], modes[i], rows[i], nullptr}));
     }
     out = rows[0] == a.rows && rows[1] == b.rows ? 0 : take(rows[0] * rows[1] * bytes_of(type));
   }
 
-  int64_t take(int64_t size) { return (bytes += round_up(size, 256)) - round_up(size, 256); }
+  int64_t take(int64_t size) {
+    const int64_t offset = bytes;
+    bytes += round_up(size, blas::kWorkspaceAlignment);
+    return offset;
+  }
 
-  int64_t bytes = blas::kWorkspace, k, rows[2], data[2], scales[2], scale_counts[2], out;
+  int64_t bytes = blas::kWorkspace, k, rows[2], data[2], scales[2], out;
   Mode modes[2];
 };
 
-// Padding gets a scale of 1.
-__global__ void __launch_bounds__(kThreads)
-    lay_out_scales(const __grid_constant__ fpmix_qtensor q, Mode mode, int64_t count, void* out) {
-  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (i >= count) return;
-  if (mode == blas::kEveryRow) {
-    static_cast<float*>(out)[i] = i < q.rows ? *scales_of_row(q, 0, i) : 1.0f;
-    return;
-  }
-  const int64_t height = mode == blas::kEverySquare ? 128 : 1, width = mode == blas::kEvery32 ? 32 : 128;
-  const BlasLayout layout = blas_layout(q.rows, q.columns, height, width);
-  const int64_t grid_row = i % layout.grid_rows, grid_column = i / layout.grid_rows;
-  const int64_t row = grid_row * height, column = grid_column * width;
-  const float scale = row < q.rows && column < q.columns ? scales_of_row(q, 0, row)[tile_index(column, q.tile_columns)] : 1.0f;
-  store_blas_scale(layout, out, grid_row, grid_column, scale);
+// What the second try pads M to, or 0 if there is none. The workspace must have room for it in every such product.
+int64_t rows_of_second_try(const fpmix_qtensor& a, const fpmix_qtensor& b) {
+  const bool rowwise = (a.tile_rows || b.tile_rows) && !a.tile_columns && !b.tile_columns;
+  return rowwise && a.columns > kLongK && a.rows <= 256 ? kManyRows : 0;
 }
 
-Mode own_mode(const fpmix_qtensor& q) {
-  if (!q.tile_columns) return q.tile_rows ? blas::kEveryRow : blas::kScalar;
-  return q.tile_columns == 32 ? blas::kEvery32 : q.tile_rows == 1 ? blas::kEvery128 : blas::kEverySquare;
+// The caller's own array of scales that cuBLASLt can read in this mode for this many rows, if there is one.
+const void* usable_scales(const fpmix_qtensor& q, Mode mode, int64_t rows) {
+  if (mode != mode_of(q.tile_rows, q.tile_columns) || (mode == blas::kEveryRow && rows != q.rows)) return nullptr;
+  const void* scales = q.tile_columns ? q.blas_scale : q.scale;
+  return is_aligned(scales) ? scales : nullptr;
+}
+
+struct Call {
+  const fpmix_qtensor &a, &b;
+  void* out;
+  int64_t type, flags;
+  const fpmix_context& context;
+};
+
+// Returns false if cuBLASLt has no algorithm for this plan's shape. A failure is left in the queue.
+bool try_blas(Queue& queue, const Call& call, int64_t least_rows) {
+  const Plan plan(call.a, call.b, call.type, least_rows);
+  char* workspace = reinterpret_cast<char*>(round_up(intptr_t(call.context.workspace), blas::kWorkspaceAlignment));
+  Staging before = {};
+  blas::Operand operands[2];
+  for (int i = 0; i < 2; ++i) {
+    const fpmix_qtensor& q = i ? call.b : call.a;
+    operands[i] = {q.data, usable_scales(q, plan.modes[i], plan.rows[i]), q.format, plan.rows[i], plan.modes[i]};
+    if (plan.data[i]) {
+      before.matrices[i] = {q.data, q.rows, q.columns, workspace + plan.data[i], plan.rows[i], plan.k};
+      operands[i].data = before.matrices[i].to;
+    }
+    if (!operands[i].scale) {
+      before.scales[i] = {q, plan.modes[i], plan.rows[i], workspace + plan.scales[i]};
+      operands[i].scale = before.scales[i].to;
+    }
+  }
+  void* result = plan.out ? workspace + plan.out : call.out;
+  const bool fast_accumulation = call.flags & FPMIX_FAST_ACCUMULATION;
+  const blas::Product product{operands[0], operands[1], plan.k, result, call.type, fast_accumulation, workspace};
+  if (blas::is_known_to_lack(product, call.context)) return false;
+
+  stage(queue, before);
+  if (queue.error()) return true;
+  const blas::Outcome outcome = blas::multiply(product, call.context);
+  queue.fail(outcome.error);
+  if (outcome.queued && plan.out) {
+    Staging after = {};
+    const int64_t size = bytes_of(call.type);
+    after.matrices[0] = {result, plan.rows[0], plan.rows[1] * size, call.out, call.a.rows, call.b.rows * size};
+    stage(queue, after);
+  }
+  return outcome.queued || outcome.error;
+}
+
+// Each thread sums one value of the result, in order, in float32.
+__global__ void __launch_bounds__(kThreads)
+    plain_product_kernel(const __grid_constant__ fpmix_qtensor a, const __grid_constant__ fpmix_qtensor b, void* out, int64_t type) {
+  constexpr int kRun = 8;
+  const int64_t at = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (at >= a.rows * b.rows) return;
+  const auto load = [](const fpmix_qtensor& q, int64_t row, int64_t k, int count, float(&x)[kRun]) {
+    load_fp8(q.data, q.format, scales_of_row(q, 0, row)[tile_index(k, q.tile_columns)], row * q.columns + k, count, x);
+  };
+  float sum = 0;
+  for (int64_t k = 0; k < a.columns; k += kRun) {
+    const int count = within(a.columns - k, kRun);
+    float left[kRun], right[kRun];
+    load(a, at / b.rows, k, count, left), load(b, at % b.rows, k, count, right);
+    FPMIX_EACH(i, kRun) sum = i < count ? fmaf(left[i], right[i], sum) : sum;
+  }
+  if (type == FPMIX_F32) static_cast<float*>(out)[at] = sum;
+  else static_cast<uint16_t*>(out)[at] = type == FPMIX_BF16 ? encode_bf16(sum) : encode_f16(sum);
+}
+
+void warn_of_plain_product(const Call& call) {
+  std::fprintf(stderr,
+               "fpmix: cuBLASLt has no algorithm for the FP8 product of M=%lld, N=%lld, K=%lld on device %lld. Such shapes "
+               "run on a correct but much slower kernel; another batch size or recipe may avoid it. This is said only once.\n",
+               static_cast<long long>(call.a.rows), static_cast<long long>(call.b.rows),
+               static_cast<long long>(call.a.columns), static_cast<long long>(call.context.device));
 }
 
 }  // namespace
@@ -64,43 +143,27 @@ Mode own_mode(const fpmix_qtensor& q) {
 using namespace fpmix;
 
 int64_t fpmix_matmul_workspace(const fpmix_qtensor* a, const fpmix_qtensor* b, int64_t type) {
-  return Plan(*a, *b, type).bytes;
+  // With room to round its start up.
+  return Plan(*a, *b, type, rows_of_second_try(*a, *b)).bytes + blas::kWorkspaceAlignment;
 }
 
 fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out, int64_t type, int64_t flags,
                             const fpmix_context* context) {
   if (fpmix_error error = check_matmul(a, b, out, type, flags)) return error;
   if (!a->rows || !b->rows) return nullptr;
-  const Plan plan(*a, *b, type);
-  if (!has_workspace(context, plan.bytes)) return "the workspace is too small, or not aligned";
-  if ((uintptr_t(a->data) | uintptr_t(b->data) | uintptr_t(out)) % 16) return "an FP8 product's arrays must be aligned to 16 bytes";
+  if (!has_workspace(context, fpmix_matmul_workspace(a, b, type))) return "the workspace is too small, or not aligned";
+  if (!is_aligned(a->data) || !is_aligned(b->data) || !is_aligned(out)) return "an FP8 product's arrays must be aligned to 16 bytes";
   Queue queue(context);
   if (!a->columns) {
     queue.clear(out, a->rows * b->rows * bytes_of(type));
     return queue.error();
   }
 
-  char* workspace = static_cast<char*>(context->workspace);
-  blas::Operand operands[2];
-  for (int i = 0; i < 2; ++i) {
-    const fpmix_qtensor& q = i ? *b : *a;
-    operands[i] = {q.data, q.scale, q.format, plan.rows[i], plan.modes[i]};
-    if (char* padded = workspace + plan.data[i]; plan.data[i]) {
-      queue.clear(padded, plan.rows[i] * plan.k);
-      queue.copy_rows(padded, plan.k, q.data, q.columns, q.columns, q.rows);
-      operands[i].data = padded;
-    }
-    if (q.blas_scale && uintptr_t(q.blas_scale) % 16 == 0 && own_mode(q) == plan.modes[i]) {
-      operands[i].scale = q.blas_scale;
-    } else if (void* scales = workspace + plan.scales[i]; plan.scales[i]) {
-      const int64_t count = plan.scale_counts[i];
-      queue.launch(lay_out_scales, divide_up(count, kThreads), q, plan.modes[i], count, scales);
-      operands[i].scale = scales;
-    }
-  }
-  void* result = plan.out ? workspace + plan.out : out;
-  if (!queue.error()) queue.fail(blas::multiply(operands[0], operands[1], plan.k, result, type, flags != 0, *context));
-  const int64_t line = b->rows * bytes_of(type);
-  if (plan.out) queue.copy_rows(out, line, result, plan.rows[1] * bytes_of(type), line, a->rows);
+  const Call call{*a, *b, out, type, flags, *context};
+  if (try_blas(queue, call, 0)) return queue.error();
+  if (const int64_t rows = rows_of_second_try(*a, *b); rows && try_blas(queue, call, rows)) return queue.error();
+  static std::once_flag warned;
+  std::call_once(warned, warn_of_plain_product, call);
+  queue.launch(plain_product_kernel, divide_up(a->rows * b->rows, kThreads), *a, *b, out, type);
   return queue.error();
 }

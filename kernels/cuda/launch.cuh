@@ -40,8 +40,8 @@ class Queue {
     if (!error_ && bytes) check(cudaMemsetAsync(data, 0, bytes, stream_));
   }
 
-  void copy_rows(void* to, int64_t to_stride, const void* from, int64_t from_stride, int64_t bytes, int64_t rows) {
-    if (!error_) check(cudaMemcpy2DAsync(to, to_stride, from, from_stride, bytes, rows, cudaMemcpyDeviceToDevice, stream_));
+  void copy(void* to, const void* from, int64_t bytes) {
+    if (!error_ && bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_));
   }
 
   void fail(fpmix_error error) { error_ = error_ ? error_ : error; }

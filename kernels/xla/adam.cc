@@ -1,7 +1,7 @@
 // The XLA FFI handler for Adam.
 #include <vector>
 
-#include "bridge.h"
+#include "buffers.h"
 #include "fpmix/adam.h"
 #include "fpmix/checks.h"
 
@@ -19,13 +19,17 @@ ffi::Error adam(Site site, Workspace workspace, ffi::Span<const int64_t> layout,
   std::vector<fpmix_adam_item> items(layout.size() / 4);
   bool fits = settings.element_count() == FPMIX_SETTINGS && inputs.size() == items.size() + state.size();
   fits = fits && firsts.element_count() == items.size();
+  Buffers buffers;
+  buffers.read(settings, steps_taken, scale, factor, found_inf, seed, firsts);
   size_t taken = 0;
   // The next array of the state, which must have this many elements, and this many bytes in each if `bytes`.
   const auto next = [&](int64_t size, int64_t bytes, int64_t* type = nullptr) -> void* {
     if (!(fits = fits && taken < state.size())) return nullptr;
     const ffi::AnyBuffer buffer = *state.get<ffi::AnyBuffer>(taken).value();
+    const ffi::AnyBuffer before = inputs.get<ffi::AnyBuffer>(items.size() + taken).value();
     fits = size_of(buffer) == size && (!bytes || int64_t(buffer.size_bytes()) == size * bytes) &&
-           (!size || buffer.untyped_data() == inputs.get<ffi::AnyBuffer>(items.size() + taken).value().untyped_data());
+           before.size_bytes() == buffer.size_bytes();
+    buffers.update(before, buffer);
     ++taken;
     if (type) *type = type_of(buffer);
     return buffer.untyped_data();
@@ -39,6 +43,9 @@ ffi::Error adam(Site site, Workspace workspace, ffi::Span<const int64_t> layout,
     item.grad = grad.untyped_data(), item.grad_type = type_of(grad);
     fits = size_of(grad) == size;
     item.weight = next(size, 0, &item.weight_type);
+    // A gradient may be the weight itself, as that of half its square is.
+    const bool is_weight = fits && span_of(grad) == span_of(inputs.get<ffi::AnyBuffer>(items.size() + taken - 1).value());
+    if (!is_weight) buffers.read(grad);
     item.v = next(size, 0, &item.v_type);
     item.m = next(size, item.v_type == FPMIX_F32 ? 4 : 1);
     if (item.v_type != FPMIX_F32) {
@@ -48,6 +55,7 @@ ffi::Error adam(Site site, Workspace workspace, ffi::Span<const int64_t> layout,
   }
   if (!fits) return status("adam: the buffers do not match the layout");
   const fpmix_context context = site.context(workspace);
+  if (fpmix_error error = buffers.prepare(context)) return status(error);
   return status(fpmix_adam(items.data(), items.size(), scale.typed_data(), factor.typed_data(),
                            static_cast<const uint8_t*>(found_inf.untyped_data()), seed.typed_data(), &context));
 }

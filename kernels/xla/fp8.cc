@@ -1,6 +1,6 @@
 // XLA FFI handlers for FP8.
 #include "../cuda/blas_scales.cuh"
-#include "bridge.h"
+#include "buffers.h"
 #include "fpmix/checks.h"
 
 namespace fpmix {
@@ -51,7 +51,12 @@ ffi::Error quantize(Site site, Workspace workspace, Tile tile, bool straight, bo
     if (int64_t(buffer->element_count()) != scale_count(outputs[0])) return status("quantize: wrong number of scales");
     scales = buffer->typed_data();
   }
+  Buffers buffers;
+  buffers.read(x);
+  if (scales) buffers.read(given.get<Scales>(0).value());
+  for (size_t i = 0; i < results.size(); ++i) buffers.write(*results.get<ffi::AnyBuffer>(i).value());
   const fpmix_context context = site.context(workspace);
+  if (fpmix_error error = buffers.prepare(context)) return status(error);
   return status(fpmix_quantize(x.untyped_data(), type_of(x), scales, straight ? outputs : nullptr,
                                transposed ? outputs + straight : nullptr, &context));
 }
@@ -60,7 +65,10 @@ ffi::Error dequantize(Site site, Workspace workspace, Tile tile, ffi::AnyBuffer 
                       ffi::Result<ffi::AnyBuffer> out) {
   if (size_of(*out) != size_of(data)) return status("dequantize: the output differs in size");
   const fpmix_qtensor q = as_qtensor(data, scale, tile);
+  Buffers buffers;
+  buffers.read(data, scale), buffers.write(*out);
   const fpmix_context context = site.context(workspace);
+  if (fpmix_error error = buffers.prepare(context)) return status(error);
   return status(fpmix_dequantize(&q, out->untyped_data(), type_of(*out), &context));
 }
 
@@ -76,7 +84,11 @@ ffi::Error matmul_nt(Site site, Workspace workspace, Tile a_tile, Tile b_tile, b
     }
   }
   if (size_of(*out) != a.rows * b.rows) return status("matmul_nt: the output differs in size");
+  Buffers buffers;
+  buffers.read(a_data, a_scale, b_data, b_scale), buffers.write(*out);
+  for (size_t i = 0; i < blas_scales.size(); ++i) buffers.read(blas_scales.get<ffi::AnyBuffer>(i).value());
   const fpmix_context context = site.context(workspace);
+  if (fpmix_error error = buffers.prepare(context)) return status(error);
   const int64_t flags = fast_accumulation ? FPMIX_FAST_ACCUMULATION : 0;
   return status(fpmix_matmul_nt(&a, &b, out->untyped_data(), type_of(*out), flags, &context));
 }

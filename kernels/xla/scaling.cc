@@ -1,7 +1,7 @@
 // XLA FFI handlers for loss scaling.
 #include <vector>
 
-#include "bridge.h"
+#include "buffers.h"
 
 namespace fpmix {
 namespace {
@@ -19,6 +19,8 @@ ffi::Error unscale(Site site, Workspace workspace, int64_t count, Scalar scale, 
   if (count < 0 || (adds && inputs.size() != 2 * n) || (writes && outputs.size() != n)) {
     return status("unscale: wrong number of buffers");
   }
+  Buffers buffers;
+  buffers.read(scale, add_scale), buffers.write(*found_inf, *norm);
   std::vector<fpmix_unscale_item> items(n);
   for (size_t i = 0; i < n; ++i) {
     fpmix_unscale_item& item = items[i];
@@ -35,9 +37,16 @@ ffi::Error unscale(Site site, Workspace workspace, int64_t count, Scalar scale, 
       if (size_of(out) != item.size) return status("unscale: an output differs in size");
       item.out = out.untyped_data();
       item.out_type = type_of(out);
+      buffers.write(out);
+    }
+    for (size_t term = i; term < inputs.size(); term += n) {
+      const ffi::AnyBuffer input = inputs.get<ffi::AnyBuffer>(term).value();
+      if (writes) buffers.read_for(input, *outputs.get<ffi::AnyBuffer>(i).value());
+      else buffers.read(input);
     }
   }
   const fpmix_context context = site.context(workspace);
+  if (fpmix_error error = buffers.prepare(context)) return status(error);
   return status(fpmix_unscale(items.data(), count, scale.typed_data(), add_scale.typed_data(),
                               static_cast<uint8_t*>(found_inf->untyped_data()), norm->typed_data(), &context));
 }
@@ -52,10 +61,10 @@ ffi::Error update_scale(Site site, Workspace workspace, double growth_factor,
   }
   const fpmix_scale_rule rule{growth_factor, backoff_factor, min_scale, max_scale,
                               growth_interval, hysteresis, dynamic};
-  if (new_scale->typed_data() != scale.typed_data() || new_counters->typed_data() != counters.typed_data()) {
-    return status("update_scale: the results must alias the arguments");
-  }
+  Buffers buffers;
+  buffers.read(found_inf), buffers.update(scale, *new_scale), buffers.update(counters, *new_counters);
   const fpmix_context context = site.context(workspace);
+  if (fpmix_error error = buffers.prepare(context)) return status(error);
   return status(fpmix_update_scale(new_scale->typed_data(), new_counters->typed_data(),
                                    static_cast<const uint8_t*>(found_inf.untyped_data()), &rule, &context));
 }

@@ -1,6 +1,10 @@
 // Stands in for cuBLASLt's product: reads the descriptors back, enforces the library's rules, and multiplies.
 // With FPMIX_REAL_BLAS the descriptors are the real library's. BLAS_DOUBLE_ONLY_SCALARS makes it an sm_89.
+// Without, BLAS_DOUBLE_VERSION sets the version that it gives.
+#include "blas_double.h"
+
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -29,6 +33,11 @@ SAME(kFastAccumulation, CUBLASLT_MATMUL_DESC_FAST_ACCUM);
 SAME(kModeA, CUBLASLT_MATMUL_DESC_A_SCALE_MODE);
 SAME(kModeB, CUBLASLT_MATMUL_DESC_B_SCALE_MODE);
 SAME(kMostWorkspace, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
+SAME(kReductions, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK);
+SAME(kNoSplit, CUBLASLT_REDUCTION_SCHEME_NONE);
+SAME(kSplitInFloat32, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+SAME(kWrongArchitecture, CUBLAS_STATUS_ARCH_MISMATCH);
+SAME(kNotSupported, CUBLAS_STATUS_NOT_SUPPORTED);
 SAME(kAlignmentA, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES);
 SAME(kAlignmentD, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES);
 SAME(kF32, CUDA_R_32F);
@@ -43,6 +52,16 @@ SAME(kEveryRow, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
 SAME(kEvery128, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
 SAME(kEverySquare, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
 static_assert(sizeof(fpmix::blas::Heuristic) == sizeof(cublasLtMatmulHeuristicResult_t));
+static_assert(offsetof(fpmix::blas::Heuristic, status) == offsetof(cublasLtMatmulHeuristicResult_t, state));
+
+template <class T>
+static T of_limits(void* limits, int attribute) {
+  T value;
+  size_t size;
+  const auto name = cublasLtMatmulPreferenceAttributes_t(attribute);
+  if (cublasLtMatmulPreferenceGetAttribute(cublasLtMatmulPreference_t(limits), name, &value, sizeof value, &size)) std::abort();
+  return value;
+}
 
 template <class T>
 static T of_product(void* product, int attribute) {
@@ -73,14 +92,19 @@ static T of_product(void* product, int attribute) {
   return value;
 }
 #define of_matrix of_product
+#define of_limits of_product
 
 extern "C" {
 int cublasLtMatmulDescCreate(Descriptor** made, int compute, int scale) { return *made = new Descriptor, compute != 68 || scale; }
-int cublasLtMatmulPreferenceCreate(Descriptor** made) { return *made = new Descriptor, 0; }
+size_t cublasLtGetVersion() { return std::getenv("BLAS_DOUBLE_VERSION") ? std::atoi(std::getenv("BLAS_DOUBLE_VERSION")) : 130100; }
+int cublasLtMatmulPreferenceCreate(Descriptor** made) { return *made = new Descriptor{{0, 0, 0, 7}}, 0; }
 int cublasLtMatrixLayoutCreate(Descriptor** made, int type, uint64_t rows, uint64_t columns, int64_t stride) {
   return *made = new Descriptor{{uint64_t(type), 0, rows, columns, uint64_t(stride)}}, 0;
 }
-int cublasLtMatmulDescSetAttribute(Descriptor* d, int name, const void* value, size_t size) { return memcpy(d->attributes + name, value, size), 0; }
+int cublasLtMatmulDescSetAttribute(Descriptor* d, int name, const void* value, size_t size) {
+  if (size != (name == 25 ? 1 : name == 17 || name == 18 ? 8 : 4)) return 7;
+  return memcpy(d->attributes + name, value, size), 0;
+}
 int cublasLtMatmulPreferenceSetAttribute(Descriptor* d, int name, const void* value, size_t size) { return memcpy(d->attributes + name, value, size), 0; }
 int cublasLtMatmulDescDestroy(Descriptor* d) { return delete d, 0; }
 int cublasLtMatmulPreferenceDestroy(Descriptor* d) { return delete d, 0; }
@@ -90,7 +114,16 @@ int cublasLtMatrixLayoutDestroy(Descriptor* d) { return delete d, 0; }
 
 namespace {
 
-constexpr int kNotSupported = 15;
+constexpr int kInvalidValue = 7, kExecutionFailed = 13, kInternalError = 14, kNotSupported = 15;
+constexpr int kNoSplit = 0, kSumsInFloat32 = 2, kSumsInResultType = 4;
+
+thread_local BlasDouble state;
+
+// A result of the heuristic. Its first 64 bytes are the algorithm.
+struct Suggestion {
+  uint64_t reduction, rank, rest_of_algorithm[6], workspace_bytes;
+  int32_t status, rest[5];
+};
 
 // Column-major.
 struct Matrix {
@@ -135,30 +168,78 @@ bool is_supported(void* product, const Matrix& a, const Matrix& b, const Matrix&
          a.rows == b.rows && d.rows == a.columns && d.columns == b.columns && (a.stride | b.stride | d.stride | d.columns) % 16 == 0;
 }
 
+bool has_shape(void* product, const Matrix& d) {
+  if (state.quirk == Quirk::kLacksFastAccumulation) return !of_product<int8_t>(product, 25);
+  if (state.quirk == Quirk::kLacksRowwiseUpTo256Rows) return of_product<int32_t>(product, 31) != 3 || d.columns > 256;
+  if (state.quirk == Quirk::kLacksSmallShapes) return d.rows >= 1024;
+  return state.quirk != Quirk::kLacksEverything;
+}
+
+float rounded(double value, int type) {
+  if (type == 0) return float(value);
+  return type == 2 ? fpmix::decode_f16<float>(fpmix::encode_f16(float(value))) : fpmix::decode_bf16<float>(fpmix::encode_bf16(float(value)));
+}
+
+// As the real library has been reported to, a split drops what lies past the last whole 128 of K.
+double dot(const double* left, const double* right, int64_t k, int reduction, int type) {
+  double sum = 0;
+  if (reduction == kNoSplit) {
+    for (int64_t i = 0; i < k; ++i) sum += left[i] * right[i];
+    return sum;
+  }
+  for (int64_t first = 0; first + 128 <= k; first += 128) {
+    const double part = dot(left + first, right + first, 128, kNoSplit, type);
+    sum += reduction == kSumsInResultType ? rounded(part, type) : part;
+  }
+  return sum;
+}
+
 }  // namespace
 
 extern "C" {
 
-int cublasLtCreate(void** handle) { return *handle = handle, 0; }
+BlasDouble* blas_double() { return &state; }
 
-int cublasLtMatmulAlgoGetHeuristic(void*, void* product, void* a, void* b, void*, void* d, void*, int, void*, int* found) {
-  *found = is_supported(product, Matrix(a), Matrix(b), Matrix(d));
-  return *found ? 0 : kNotSupported;
+int cublasLtCreate(void** handle) { return *handle = &state, 0; }
+
+// It prefers to split any K over 256, and with the least precision that it is allowed.
+int cublasLtMatmulAlgoGetHeuristic(void*, void* product, void* a, void* b, void*, void* d, void* limits, int wanted,
+                                   Suggestion* suggestions, int* found) {
+  ++state.queries;
+  *found = 0;
+  if (state.quirk == Quirk::kFailsToSuggest) return kInternalError;
+  if (!is_supported(product, Matrix(a), Matrix(b), Matrix(d)) || !has_shape(product, Matrix(d))) return kNotSupported;
+  const uint32_t allowed = Matrix(a).rows > 256 ? of_limits<uint32_t>(limits, 3) : 0;
+  for (const uint64_t reduction : {kSumsInResultType, kSumsInFloat32, kNoSplit, kNoSplit}) {
+    const bool hides_unsplit = allowed && state.quirk == Quirk::kSuggestsOnlySplitsThatItRefuses;
+    if (*found == wanted || (reduction ? !(allowed & reduction) : hides_unsplit)) continue;
+    const bool invalid = *found == 0 && state.quirk == Quirk::kFirstSuggestionIsInvalid;
+    suggestions[*found] = {invalid ? ~uint64_t(0) : reduction, uint64_t(*found), {}, 0, invalid ? kNotSupported : 0, {}};
+    ++*found;
+  }
+  return 0;
 }
 
 int cublasLtMatmul(void*, void* product, const float* alpha, const uint8_t* a_data, void* a_layout, const uint8_t* b_data,
-                   void* b_layout, const float* beta, const void*, void*, char* out, void* d_layout, const void*,
-                   char* workspace, size_t workspace_bytes, void*) {
+                   void* b_layout, const float* beta, const void*, void*, char* out, void* d_layout,
+                   const Suggestion* algorithm, char* workspace, size_t workspace_bytes, void*) {
   const Matrix a(a_layout), b(b_layout), d(d_layout);
-  if (*beta != 0 || (uintptr_t(a_data) | uintptr_t(b_data) | uintptr_t(out) | uintptr_t(workspace)) % 16) return kNotSupported;
+  const void *a_scale = of_product<const void*>(product, 17), *b_scale = of_product<const void*>(product, 18);
+  const bool fast = of_product<int8_t>(product, 25);
+  const uintptr_t addresses = uintptr_t(a_data) | uintptr_t(b_data) | uintptr_t(out) | uintptr_t(a_scale) | uintptr_t(b_scale);
+  if (*beta != 0 || addresses % 16 || uintptr_t(workspace) % 256 || algorithm->reduction > kSumsInResultType) return kInvalidValue;
+  if (state.quirk == Quirk::kFailsToLaunch) return kExecutionFailed;
+  if (!is_supported(product, a, b, d) || !has_shape(product, d)) return kNotSupported;
+  if (state.quirk == Quirk::kRefusesFirstSuggestion && algorithm->rank == 0) return kNotSupported;
+  if (state.quirk == Quirk::kSuggestsOnlySplitsThatItRefuses && algorithm->reduction) return kNotSupported;
+  state = {state.quirk, state.queries, state.products + 1, a_data, b_data, a_scale, b_scale, out, fast, algorithm->reduction != kNoSplit};
+
   workspace[0] = workspace[workspace_bytes - 1] = 0x55;
-  const auto left = decoded(a, a_data, of_product<const void*>(product, 17), of_product<int32_t>(product, 31));
-  const auto right = decoded(b, b_data, of_product<const void*>(product, 18), of_product<int32_t>(product, 32));
+  const auto left = decoded(a, a_data, a_scale, of_product<int32_t>(product, 31));
+  const auto right = decoded(b, b_data, b_scale, of_product<int32_t>(product, 32));
   for (int64_t j = 0; j < d.columns; ++j) {
     for (int64_t i = 0; i < d.rows; ++i) {
-      double sum = 0;
-      for (int64_t k = 0; k < a.rows; ++k) sum += left[i * a.rows + k] * right[j * a.rows + k];
-      const float value = *alpha * float(sum);
+      const float value = *alpha * float(dot(&left[i * a.rows], &right[j * a.rows], a.rows, algorithm->reduction, d.type));
       const uint16_t half = d.type == 2 ? fpmix::encode_f16(value) : fpmix::encode_bf16(value);
       if (d.type == 0) memcpy(out + (j * d.stride + i) * 4, &value, 4);
       else memcpy(out + (j * d.stride + i) * 2, &half, 2);

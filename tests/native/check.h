@@ -39,3 +39,6 @@ struct Context : fpmix_context {
 };
 
 inline const Context context;
+
+// The stand-in for cuBLASLt, if these are the CUDA kernels.
+inline const char* blas_path;

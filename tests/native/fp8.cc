@@ -80,6 +80,11 @@ TEST(fp8_calls_refuse_what_does_not_fit) {
   Quantized a(FPMIX_E4M3, 1, 2, 3, kTiles[0]), b(FPMIX_E4M3, 1, 2, 4, kTiles[0]);
   float x[8] = {};
   CHECK(fpmix_matmul_nt(&a.q, &b.q, x, FPMIX_F32, 0, nullptr));
+  for (const auto& tile : kTiles) {
+    Quantized c(FPMIX_E4M3, 1, 0, 3, tile);
+    CHECK(bool(fpmix_matmul_nt(&c.q, &c.q, x, FPMIX_F32, FPMIX_FAST_ACCUMULATION, nullptr)) == (tile[1] != 0));
+    CHECK(fpmix_matmul_nt(&c.q, &c.q, x, FPMIX_F32, 2, nullptr));
+  }
   CHECK(fpmix_quantize(x, FPMIX_F32, nullptr, &a.q, &b.q, nullptr));
   CHECK(fpmix_quantize(x, FPMIX_F64, nullptr, &a.q, nullptr, nullptr));
   CHECK(fpmix_dequantize(&a.q, nullptr, FPMIX_F32, nullptr));

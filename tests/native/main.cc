@@ -9,6 +9,7 @@ static void run_all(const char* name) {
 int main([[maybe_unused]] int count, [[maybe_unused]] char** arguments) {
 #ifdef FPMIX_EMULATED
   CHECK(count == 2 && !fpmix_open_blas(arguments[1]));
+  blas_path = arguments[1];
   run_all("cuda");
 #else
   for (int64_t i = 0; const char* isa = fpmix_supported_isa(i); ++i) {

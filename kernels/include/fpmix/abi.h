@@ -1,8 +1,8 @@
 /* The C ABI that both frameworks call. fpmix_kernels/abi.py mirrors these layouts.
  *
  * Every field is 8 bytes wide, so no layout depends on padding. Buffers are dense and need only
- * their element's alignment. A function returns NULL, or a static message if it refused the call,
- * in which case it wrote nothing.
+ * their element's alignment. A function returns NULL, or a message if it refused the call, in
+ * which case it wrote nothing but its workspace. A message lasts until the thread's next call.
  *
  * The CPU library and the CUDA one export the same kernels. For CUDA, every array and scalar that
  * is passed by pointer lies on the device, and the structs lie on the host. A call only queues
@@ -121,7 +121,8 @@ FPMIX_EXPORT fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int
 enum { FPMIX_FAST_ACCUMULATION = 1 };
 
 /* out[M,N] = a[M,K] * transpose(b[N,K]), with a batch of 1. On a CPU each sum runs over K
- * in order. On CUDA the codes and `out` must be aligned to 16 bytes. */
+ * in order. On CUDA the codes and `out` must be aligned to 16 bytes, and a message that
+ * starts "cuBLASLt has no FP8 product" means that no shape would run with these tiles and types. */
 FPMIX_EXPORT fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qtensor* b, void* out,
                                          int64_t type, int64_t flags, const fpmix_context* context);
 

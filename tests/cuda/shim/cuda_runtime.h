@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#include <atomic>
 #include <functional>
 
 #define __host__
@@ -87,21 +88,22 @@ inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; 
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidValue; }
 
+// How many launches, copies and fills have been queued.
+__attribute__((visibility("default"))) inline std::atomic<int> shim_stream_operations;
+
 inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
-  return memset(data, value, bytes), cudaSuccess;
+  return ++shim_stream_operations, memset(data, value, bytes), cudaSuccess;
 }
 
-inline cudaError_t cudaMemcpy2DAsync(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes,
-                                     size_t rows, cudaMemcpyKind, cudaStream_t) {
-  if (bytes > to_stride || bytes > from_stride) return cudaErrorInvalidValue;
-  for (size_t r = 0; r < rows; ++r) memcpy(static_cast<char*>(to) + r * to_stride, static_cast<const char*>(from) + r * from_stride, bytes);
-  return cudaSuccess;
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  return ++shim_stream_operations, memcpy(to, from, bytes), cudaSuccess;
 }
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096, "too many bytes of arguments");
   if (config->gridDim.x == 0) return cudaErrorInvalidValue;
+  ++shim_stream_operations;
   shim::run(config->gridDim.x, config->blockDim.x, [&] { kernel(arguments...); });
   return cudaSuccess;
 }

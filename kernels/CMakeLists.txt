@@ -1,17 +1,22 @@
 cmake_minimum_required(VERSION 3.18)
 project(fpmix LANGUAGES NONE)
 
+option(FPMIX_XLA "Build the XLA FFI handlers" ON)
+option(FPMIX_CUDA "Build the CUDA library, if nvcc is found" ON)
+option(FPMIX_CUDA_REQUIRED "Fail if the CUDA library cannot be built" OFF)
+option(FPMIX_STATIC_CXX "Link the C++ library in, for a wheel that other machines run" OFF)
+option(FPMIX_TESTS "Add the targets of ../tests" OFF)
+
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
+  if(FPMIX_CUDA_REQUIRED)
+    message(FATAL_ERROR "The CUDA kernels were asked for, and they need a C++ compiler too: install g++.")
+  endif()
   message(WARNING "No C++ compiler found: fpmix will run on its slower portable back end.")
   return()
 endif()
 enable_language(CXX)
-
-option(FPMIX_XLA "Build the XLA FFI handlers" ON)
-option(FPMIX_CUDA "Build the CUDA library, if nvcc is found" ON)
-option(FPMIX_TESTS "Add the targets of ../tests" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -21,6 +26,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>")
 # The two libraries export the same names, and each must call its own.
 add_link_options(LINKER:-Bsymbolic-functions)
+if(FPMIX_STATIC_CXX)
+  # Hidden, so that it never mixes with the process's own copy. Its unused parts would ask for a newer glibc.
+  add_link_options(-static-libstdc++ LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+endif()
 include_directories(include)
 find_package(Threads REQUIRED)
 
@@ -73,17 +82,23 @@ if(FPMIX_CUDA AND CMAKE_CUDA_COMPILER)
     if(NOT chosen_architectures)
       set(chosen_architectures 80-real 89-real 90)
       if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-        set(chosen_architectures 80-real 89-real 90-real 100)
+        # The PTX of 100 serves every later GPU that has no code of its own here.
+        set(chosen_architectures 80-real 89-real 90-real 100 120-real)
       endif()
     endif()
     # The runtime is linked in, and finds the driver at its first call: the library loads without one.
     set_target_properties(fpmix_cuda PROPERTIES CUDA_ARCHITECTURES "${chosen_architectures}" CUDA_STANDARD 17
                           CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-    target_compile_options(fpmix_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-ftz=true;-fmad=false;-Xptxas=-warn-spills>")
+    target_compile_options(fpmix_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-ftz=true;-fmad=false;-Xptxas=-warn-spills>"
+                                              "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
     target_compile_definitions(fpmix_cuda PRIVATE FPMIX_XLA_STREAMS)
     target_link_libraries(fpmix_cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
     install(TARGETS fpmix_cuda LIBRARY DESTINATION fpmix_kernels)
   endif()
+endif()
+
+if(FPMIX_CUDA_REQUIRED AND NOT TARGET fpmix_cuda)
+  message(FATAL_ERROR "The CUDA kernels were asked for, but FPMIX_CUDA is off or CMake found no nvcc 12 or later.")
 endif()
 
 if(FPMIX_TESTS)

@@ -15,7 +15,10 @@ from fpmix_kernels import abi
 _FILES = {"cpu": "libfpmix.so", "cuda": "libfpmix_cuda.so"}
 _MISSING = {
     "cpu": "fpmix was installed without a C++ compiler; install g++ or clang++, then reinstall fpmix",
-    "cuda": "fpmix was installed without nvcc 12 or later; put the CUDA toolkit on PATH, then reinstall fpmix",
+    "cuda": (
+        "fpmix was installed without its CUDA kernels; reinstall it with FPMIX_CUDA=1 set and pip's --no-cache-dir, "
+        "which builds them, with a compiler from PyPI if need be, or says why it cannot"
+    ),
 }
 
 

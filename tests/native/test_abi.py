@@ -32,7 +32,7 @@ def test_the_cuda_kernels_under_thread_sanitizer():
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100"])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_the_cuda_kernels_compile_with_no_spills(architecture, tmp_path):
     if architecture not in run("nvcc", "--list-gpu-code").stdout.split():
         pytest.skip(f"this nvcc has no {architecture}")

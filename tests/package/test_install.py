@@ -35,22 +35,18 @@ def install(source, target, **environment):
 
 
 def test_a_wheel_built_from_the_sdist(repository, tmp_path):
-    one_gpu = {"SKBUILD_CMAKE_DEFINE": "CMAKE_CUDA_ARCHITECTURES=90-real"}
-    run(
-        sys.executable,
-        "-m",
-        "build",
-        "--no-isolation",
-        "--skip-dependency-check",
-        "-o",
-        tmp_path,
-        repository,
-        **one_gpu,
-    )
+    """With the settings of `make wheel`, but for one GPU, and with the machine's own nvcc if it has one."""
+    settings = "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=90-real", "-Ccmake.define.FPMIX_STATIC_CXX=ON"
+    build = sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check"
+    log = run(*build, *settings, "-o", tmp_path, repository).stdout
     (wheel,) = tmp_path.glob("*.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {"fpmix/py.typed", "fpmix_torch/py.typed", "fpmix_kernels/py.typed", "fpmix/__init__.pyi"} <= names
+    assert ("fpmix_kernels/libfpmix_cuda.so" in names) == ("CUDA kernels are built with" in log)
     installed = install(wheel, tmp_path / "site")
+    libraries = (tmp_path / "site" / "fpmix_kernels").glob("*.so")
+    needed = run("readelf", "--dynamic", *libraries).stdout
+    assert "libc.so" in needed and "libstdc++" not in needed and "libcuda" not in needed
     assert f"4.0 {tmp_path}" in installed("-c", USE)
     report = installed("-m", "fpmix", "doctor")
     assert report.count("native on cpu") == report.count("passed") == 2

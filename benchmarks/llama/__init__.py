@@ -1,0 +1,1 @@
+"""A whole training step of a Llama-style model, in FP8 and in its peers."""

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from fpmix.config.recipe import RECIPES, Recipe, choice_for, plan_of
 from fpmix_kernels import library, linear, selftest
 from fpmix_kernels.backend import Choice, Work
+from fpmix_kernels.known_answers.case import Probe
 
 
 class _Framework(NamedTuple):
-    probe: selftest.Probe
+    probe: Probe
     device: str
     choose: Callable[[Work], Choice]
 
@@ -82,12 +83,19 @@ def _check(name: str, framework: _Framework) -> bool:
         if (other := choice_for(Recipe(recipe), framework.choose)).name != choice.name:
             _line(f"  fp8:{recipe}", f"{other.name}: {other.reason}")
 
-    works = [
-        *map(Work, ("unscale", "update_scale", "quantize", "adam")),
-        linear.products(plan_of(Recipe("tensorwise")), "float32")[1],
-    ]
-    chosen = {work: framework.choose(work) for work in works}
-    faults = [selftest.run(framework.probe, choice.name, work) for work, choice in chosen.items()]
-    failures = [fault.reason for fault in faults if fault] + [c.reason for c in chosen.values() if c.failed_trial]
+    failures = []
+    for work in _every_work():
+        choice = framework.choose(work)
+        if choice.failed_trial:
+            failures.append(choice.reason)
+        if fault := selftest.run(framework.probe, choice.name, work):
+            failures.append(f"{choice.name}: {fault.reason}")
     _line(f"{name} self-test", f"FAILED: {'; '.join(dict.fromkeys(failures))}" if failures else "passed")
     return not failures
+
+
+def _every_work() -> list[Work]:
+    """Each kernel, each recipe's products, and a product with each type of result."""
+    layers = [*((recipe, "bfloat16") for recipe in RECIPES), ("tensorwise", "float16")]
+    products = [work for recipe, dtype in layers for work in linear.products(plan_of(Recipe(recipe)), dtype)]
+    return [*map(Work, ("unscale", "measure", "update_scale", "quantize", "adam")), *dict.fromkeys(products)]

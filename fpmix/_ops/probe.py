@@ -1,21 +1,62 @@
 """JAX on one device, as the self-test drives it."""
 
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fpmix import ops
-from fpmix._ops import adam
-from fpmix_kernels.selftest import Probe
+from fpmix._ops import adam, scaling
+from fpmix_kernels.backend import Work
+from fpmix_kernels.known_answers.case import Arrays, Case, Probe
+from fpmix_kernels.moments import Item, Verdict
 
 
 def probe(device: Any) -> Probe:
-    return Probe(
-        ops,
-        array=lambda x: jax.device_put(x, device),
-        values=lambda x: np.asarray(x).astype(np.float32),
-        dtype=jnp.dtype,
-        adam=lambda item, verdict, backend: adam.step([item], verdict, jnp.int32(0), backend)[0][0],
+    return Probe(ops, functools.partial(_run, device), jnp.dtype, scaling.measure, _product, _adam)
+
+
+def _run(device: Any, cases: Sequence[Case]) -> list[Arrays]:
+    """All the cases make one program, and so cost one compilation."""
+
+    @jax.jit
+    def fpmix_self_test(inputs: list[Arrays]) -> list[Arrays]:
+        return [case.call(arrays) for case, arrays in zip(cases, inputs, strict=True)]
+
+    with _plain_settings(device):
+        return jax.device_get(fpmix_self_test(jax.device_put([case.inputs for case in cases], device)))
+
+
+@contextlib.contextmanager
+def _plain_settings(device: Any) -> Iterator[None]:
+    """Overrides, for this thread alone, whatever the user has set that would stop the cases or change them."""
+    with (
+        jax.set_mesh(None),
+        jax.default_device(device),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+        jax.no_tracing(False),
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.check_tracer_leaks(False),
+    ):
+        yield
+
+
+def _product(work: Work, a: jax.Array, b: jax.Array, backend: str) -> list[jax.Array]:
+    casts = "portable" if backend == "pallas" else backend
+    left, right = (
+        ops.quantize(x, format, block=block, backend=casts)
+        for x, format, block in zip((a, b), work.formats, work.blocks, strict=True)
     )
+    return [ops.matmul_nt(left, right, dtype=jnp.dtype(work.dtype), backend=backend)]
+
+
+def _adam(items: Sequence[Item], verdict: Verdict, seed: int, backend: str) -> Any:
+    return adam.step(items, verdict, jnp.int32(seed), backend)

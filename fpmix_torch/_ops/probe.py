@@ -1,25 +1,75 @@
 """torch on one device, as the self-test drives it."""
 
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from fpmix_kernels.backend import Work
+from fpmix_kernels.formats import QTensor, dtype_name
+from fpmix_kernels.known_answers.case import Arrays, Case, Probe
 from fpmix_kernels.moments import Item, Verdict
-from fpmix_kernels.selftest import Probe
 from fpmix_torch import ops
-from fpmix_torch._ops import adam
+from fpmix_torch._ops import adam, fp8, scaling
 
 
 def probe(device: torch.device) -> Probe:
-    return Probe(
-        ops,
-        array=lambda x: torch.tensor(x, device=device),
-        values=lambda x: x.float().cpu().numpy(),
-        dtype=functools.partial(getattr, torch),
-        adam=_stepped,
+    run, dtype = functools.partial(_run, device), functools.partial(getattr, torch)
+    return Probe(ops, run, dtype, scaling.measure, _product, _adam, _unscale_into, _measure_fp8, has_float64=True)
+
+
+def _run(device: torch.device, cases: Sequence[Case]) -> list[Arrays]:
+    results = []
+    with _syncs_allowed():
+        for case in cases:
+            outputs = case.call({name: _to_torch(x, device) for name, x in case.inputs.items()})
+            results.append({name: _to_numpy(x) for name, x in outputs.items()})
+    return results
+
+
+@contextlib.contextmanager
+def _syncs_allowed() -> Iterator[None]:
+    """The test must read its results. torch has this mode only for the whole process."""
+    mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
+    with contextlib.ExitStack() as undo:
+        if mode:
+            torch.cuda.set_sync_debug_mode(0)
+            undo.callback(torch.cuda.set_sync_debug_mode, mode)
+        yield
+
+
+# Arrays cross as integers, because torch does not know NumPy's bfloat16 and FP8 types.
+
+
+def _to_torch(x: np.ndarray, device: torch.device) -> Tensor:
+    return torch.tensor(x.view(f"int{8 * x.itemsize}"), device=device).view(getattr(torch, x.dtype.name))
+
+
+def _to_numpy(x: Tensor) -> np.ndarray:
+    return x.view(getattr(torch, f"int{8 * x.itemsize}")).cpu().numpy().view(dtype_name(x.dtype))
+
+
+def _product(work: Work, a: Tensor, b: Tensor, backend: str) -> list[Tensor]:
+    casts = "portable" if backend == "pallas" else backend
+    left, right = (
+        ops.quantize(x, format, block=block, backend=casts)
+        for x, format, block in zip((a, b), work.formats, work.blocks, strict=True)
     )
+    return [ops.matmul_nt(left, right, dtype=getattr(torch, work.dtype), backend=backend)]
 
 
-def _stepped(item: Item, verdict: Verdict, backend: str) -> torch.Tensor:
-    adam.step_([item], verdict, 0, backend)
-    return item.weight
+def _adam(items: Sequence[Item], verdict: Verdict, seed: int, backend: str) -> Any:
+    adam.step_(items, verdict, seed, backend)
+    return [(item.weight, item.moments) for item in items]
+
+
+def _unscale_into(out: list[Tensor], grads: list[Tensor], scale: float, backend: str) -> tuple[Tensor, Tensor]:
+    return ops.unscale_(grads, scale, out=out, backend=backend)[1:]
+
+
+def _measure_fp8(tensors: list[QTensor], scale: float, backend: str) -> tuple[Tensor, Tensor]:
+    return scaling.merge(fp8.measure(tensors, scale, backend))

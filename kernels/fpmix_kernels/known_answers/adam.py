@@ -1,0 +1,103 @@
+"""Cases for Adam."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fpmix_kernels import abi
+from fpmix_kernels.backend import Work
+from fpmix_kernels.formats import QTensor, grid_shape
+from fpmix_kernels.known_answers import adam_reference, fp8_reference
+from fpmix_kernels.known_answers.case import FLOATS, Answers, Arrays, Case, Probe, exactly, uneven
+from fpmix_kernels.moments import BLOCK, Item, Moments, Settings, Verdict
+
+# Whole blocks, more than one group of threads takes; and rows that end inside a block, and are not aligned.
+_WHOLE, _ODD = (36, 512), (7, 203)
+_V_DTYPES = "float32", "int16", "uint8"
+_FLAGS = abi.DECOUPLED, abi.COUPLED | abi.MAXIMIZE, abi.DECOUPLED | abi.NESTEROV, 0
+# Each is large enough to show in the result.
+_SETTINGS = Settings(lr=0.5, m_rate=0.125, v_rate=0.03, eps=0.02, eps_root=0.01, decay=0.05)
+_SCALE, _FACTOR, _SEED, _STEPS_TAKEN = 6.0, 0.7, 12345, 2
+_FP8_BLOCK = (1, BLOCK)
+
+
+def cases(probe: Probe, _: Work, backend: str) -> Iterator[Case]:
+    kinds = []
+    for level, v_dtype in enumerate(_V_DTYPES):
+        for shape in (_WHOLE, _ODD):
+            # Over the three levels, each type of weight meets each type of gradient.
+            kinds += [(shape, v_dtype, FLOATS[i], FLOATS[(i + level) % 3]) for i in range(3)]
+            if probe.measure_fp8 is not None:
+                kinds.append((shape, v_dtype, FLOATS[1], "e4m3"))
+    flags = itertools.cycle([*_FLAGS, abi.DECOUPLED])
+    items = [_item(number, next(flags), *kind) for number, kind in enumerate(kinds)]
+    yield _step(probe, backend, items, found_inf=False)
+    skipped = [_item(number, abi.DECOUPLED, _ODD, v, FLOATS[1], FLOATS[1]) for number, v in enumerate(_V_DTYPES)]
+    yield _step(probe, backend, skipped, found_inf=True)
+
+
+def _item(number: int, flags: int, shape: tuple[int, int], v_dtype: str, weight_dtype: Any, grad_dtype: Any) -> Item:
+    rng = np.random.default_rng(number)
+    grad: Any = uneven(100 + number, shape)
+    grad = fp8_reference.quantize(grad, "e4m3", _FP8_BLOCK) if isinstance(grad_dtype, str) else grad.astype(grad_dtype)
+    if v_dtype == "float32":
+        moments = Moments(rng.standard_normal(shape, np.float32), rng.uniform(0.1, 4, shape).astype(np.float32))
+    else:
+        m_scale, v_scale = rng.uniform(0.5, 4, (2, *grid_shape(shape, _FP8_BLOCK))).astype(np.float32)
+        m = rng.integers(-127, 127, shape, np.int8, endpoint=True)
+        moments = Moments(
+            m, rng.integers(1, np.iinfo(v_dtype).max, shape, endpoint=True).astype(v_dtype), m_scale, v_scale
+        )
+    weight = (uneven(200 + number, shape) / 16).astype(weight_dtype)
+    return Item(weight, grad, moments, np.array(_SETTINGS, np.float32), np.array(_STEPS_TAKEN, np.int32), flags, number)
+
+
+def _state(number: int, weight: Any, moments: Moments) -> Arrays:
+    """What a step changes, by name."""
+    arrays = {"weight": weight} | moments._asdict()
+    return {f"{name} {number}": x for name, x in arrays.items() if x is not None}
+
+
+def _moments(number: int, arrays: Arrays) -> Moments:
+    return Moments(*(arrays.get(f"{name} {number}") for name in Moments._fields))
+
+
+def _step(probe: Probe, backend: str, items: list[Item], found_inf: bool) -> Case:
+    inputs = {name: np.array(x, np.float32) for name, x in (("scale", _SCALE), ("factor", _FACTOR), ("norm", 1))}
+    inputs |= {"found_inf": np.array(found_inf), "settings": items[0].settings}
+    for weight, grad, moments, _, steps_taken, _, number, _ in items:
+        inputs |= _state(number, weight, moments) | {f"steps {number}": steps_taken}
+        if isinstance(grad, QTensor):
+            inputs |= {f"grad {number}": grad.data, f"grad_scale {number}": grad.scale}
+        else:
+            inputs[f"grad {number}"] = grad
+
+    def call(inputs: Arrays) -> Arrays:
+        verdict = Verdict(*(inputs[name] for name in Verdict._fields))
+        results = probe.adam([_on_device(item, inputs) for item in items], verdict, _SEED, backend)
+        outputs: Arrays = {}
+        for item, (weight, moments) in zip(items, results, strict=True):
+            outputs |= _state(item.number, weight, moments)
+        return outputs
+
+    def answers(outputs: Arrays) -> Answers:
+        for item in items:
+            if found_inf:
+                before = _state(item.number, item.weight, item.moments)
+                yield from ((name, exactly(x, x.dtype)) for name, x in before.items())
+            else:
+                after = adam_reference.answers(item, _FACTOR / _SCALE, _SEED, _moments(item.number, outputs))
+                yield from ((f"{name} {item.number}", answer) for name, answer in after)
+
+    return Case("a skipped step" if found_inf else "a step", inputs, call, answers)
+
+
+def _on_device(item: Item, inputs: Arrays) -> Item:
+    number = item.number
+    grad = inputs[f"grad {number}"]
+    if isinstance(item.grad, QTensor):
+        grad = QTensor(grad, inputs[f"grad_scale {number}"], _FP8_BLOCK)
+    weight, steps_taken = inputs[f"weight {number}"], inputs[f"steps {number}"]
+    return Item(weight, grad, _moments(number, inputs), inputs["settings"], steps_taken, item.flags, number)

@@ -1,0 +1,47 @@
+"""Cases for `matmul_nt`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fpmix_kernels.backend import Work
+from fpmix_kernels.known_answers import fp8_reference as reference
+from fpmix_kernels.known_answers.case import Answers, Arrays, Case, Probe, near, spoiled, uneven
+
+# Relative to the sum of the terms' magnitudes. Tensor cores keep fewer bits of a sum than float32 has.
+_ERROR, _FAST_ERROR = 1e-3, 3e-3
+
+
+def cases(probe: Probe, work: Work, backend: str) -> Iterator[Case]:
+    # No two sides are alike, and K's count of tiles is no multiple of the 4 that scales are padded to.
+    yield _product(probe, work, backend, *_operands(128, 256, 384))
+    yield _product(probe, work, backend, *_operands(135, 262, 651))
+
+    # A library splits K for a shape like this. Most terms are zero, so that the sum stays short and each one shows.
+    a, b = _operands(19, 45, 4133)
+    columns = np.arange(a.shape[1])
+    a[:, (columns % 61 != 0) & (columns < 4096)] = 0
+    yield _product(probe, work, backend, a, b)
+
+    a, b = _operands(16, 32, 128)
+    yield _product(probe, work, backend, spoiled(a, -2, np.inf), b)
+    yield _product(probe, work, backend, a, spoiled(b, 0, np.nan))
+
+
+def _operands(m: int, n: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Small enough for a float16 result."""
+    return uneven(m, (m, k)) / 256, uneven(n, (n, k))
+
+
+def _product(probe: Probe, work: Work, backend: str, a: np.ndarray, b: np.ndarray) -> Case:
+    def call(inputs: Arrays) -> Arrays:
+        results = probe.product(work, inputs["a"], inputs["b"], backend)
+        return {f"product {number}": result for number, result in enumerate(results)}
+
+    def answers(outputs: Arrays) -> Answers:
+        left, right = map(reference.dequantize, map(reference.quantize, (a, b), work.formats, work.blocks))
+        error = (_FAST_ERROR if work.fast_accumulation else _ERROR) * (np.abs(left) @ np.abs(right).T)
+        answer = near(left @ right.T, error, np.dtype(work.dtype))
+        return [(name, answer) for name in outputs]
+
+    return Case(f"{a.shape} by {b.shape}", {"a": a, "b": b}, call, answers)

@@ -41,7 +41,8 @@ FPMIX_DEVICE void store_aligned(void* to, const uint32_t (&words)[kWords]) {
   } else {
     static_assert(kWords % 4 == 0, "no store has this size");
     FPMIX_EACH(i, kWords / 4) {
-      static_cast<uint4*>(to)[i] = uint4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+      // As one integer, since nvcc may split a uint4 into four stores.
+      static_cast<__uint128_t*>(to)[i] = reinterpret<__uint128_t>(uint4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]});
     }
   }
 }

@@ -1,12 +1,16 @@
-// Adam. Sixteen threads share one block of 128 values, and find its scales by shuffles.
+// Adam. In each round a warp takes four blocks of 128 values. It tries adam_quick.cuh on them, and else takes the general
+// step, in which sixteen threads share a block and find its scales by shuffles.
 #include "access.cuh"
+#include "adam_quick.cuh"
 #include "fpmix/adam.h"
 #include "launch.cuh"
 
 namespace fpmix {
 namespace {
 
-constexpr int kRun = 8, kSharing = kAdamBlock / kRun, kAtOnce = kThreads / kSharing, kChunkBlocks = 8 * kAtOnce;
+constexpr int kRun = 8, kSharing = kAdamBlock / kRun, kWarp = 32;
+constexpr int kWarpBlocks = kWarp / kQuickSharing, kRoundBlocks = kThreads / kQuickSharing;
+constexpr int kRounds = 8, kChunkBlocks = kRounds * kRoundBlocks;
 using Run = float[kRun];
 
 FPMIX_DEVICE float largest_in_block(const Run& x) {
@@ -48,53 +52,103 @@ FPMIX_DEVICE void encode_moments(const fpmix_adam_item& item, int64_t block, int
   if (count && threadIdx.x % kSharing == 0) item.m_scale[block] = m_scale, item.v_scale[block] = v_scale;
 }
 
-// `Code` is the type of v as stored.
+// Steps one block with each kSharing threads. `Code` is the type of v as stored.
 template <class Code>
-FPMIX_DEVICE void step_chunk(const fpmix_adam_item& item, const AdamStep& step, int64_t chunk) {
+FPMIX_DEVICE void general_step(const fpmix_adam_item& item, const AdamStep& step, int64_t block) {
   constexpr bool kCoded = sizeof(Code) < 4;
-  const int64_t across = divide_up(item.columns, kAdamBlock), blocks = item.rows * across;
-  for (int64_t first = chunk * kChunkBlocks; first < smaller((chunk + 1) * kChunkBlocks, blocks); first += kAtOnce) {
-    const int64_t block = first + threadIdx.x / kSharing, row = block / across;
-    const int64_t column = (block - row * across) * kAdamBlock + threadIdx.x % kSharing * kRun, at = row * item.columns + column;
-    const int count = block < blocks ? within(item.columns - column, kRun) : 0;
+  const int64_t across = divide_up(item.columns, kAdamBlock), row = item.rows == 1 ? 0 : block / across;
+  const int64_t column = (block - row * across) * kAdamBlock + threadIdx.x % kSharing * kRun, at = row * item.columns + column;
+  const int count = row < item.rows ? within(item.columns - column, kRun) : 0;
 
-    Run grad, weight, m, v;
-    if (item.grad_type == FPMIX_E4M3) load_fp8(item.grad, FPMIX_E4M3, count ? item.grad_scale[block] : 0, at, count, grad);
-    else load_floats(item.grad, item.grad_type, at, count, grad);
-    load_floats(item.weight, item.weight_type, at, count, weight);
-    if constexpr (kCoded) decode_moments<Code>(item, block, at, count, m, v);
-    else load_floats(item.m, FPMIX_F32, at, count, m), load_floats(item.v, FPMIX_F32, at, count, v);
+  Run grad, weight, m, v;
+  if (item.grad_type == FPMIX_E4M3) load_fp8(item.grad, FPMIX_E4M3, count ? item.grad_scale[block] : 0, at, count, grad);
+  else load_floats(item.grad, item.grad_type, at, count, grad);
+  load_floats(item.weight, item.weight_type, at, count, weight);
+  if constexpr (kCoded) decode_moments<Code>(item, block, at, count, m, v);
+  else load_floats(item.m, FPMIX_F32, at, count, m), load_floats(item.v, FPMIX_F32, at, count, v);
 
-    FPMIX_EACH(i, kRun) grad[i] = update_moments(step, grad[i], weight[i], m[i], v[i]);
-    if constexpr (!kCoded) store_floats(item.m, FPMIX_F32, at, count, m), store_floats(item.v, FPMIX_F32, at, count, v);
-    uint32_t noise[kRun];
-    FPMIX_EACH(i, kRun) {
-      v[i] = root(v[i]);
-      weight[i] = updated_weight(step, grad[i], weight[i], m[i], v[i]);
-      noise[i] = kCoded || item.weight_type != FPMIX_F32 ? noise_of(uint32_t(at + i), step.key) : 0;
+  FPMIX_EACH(i, kRun) grad[i] = update_moments(step, grad[i], weight[i], m[i], v[i]);
+  if constexpr (!kCoded) store_floats(item.m, FPMIX_F32, at, count, m), store_floats(item.v, FPMIX_F32, at, count, v);
+  uint32_t noise[kRun];
+  FPMIX_EACH(i, kRun) {
+    v[i] = root(v[i]);
+    weight[i] = updated_weight(step, grad[i], weight[i], m[i], v[i]);
+    noise[i] = kCoded || item.weight_type != FPMIX_F32 ? noise_of(uint32_t(at + i), step.key) : 0;
+  }
+  if (item.weight_type == FPMIX_BF16) {
+    FPMIX_EACH(i, kRun) weight[i] = rounded_at_random<FPMIX_BF16>(weight[i], noise[i]);
+  } else if (item.weight_type == FPMIX_F16) {
+    FPMIX_EACH(i, kRun) weight[i] = rounded_at_random<FPMIX_F16>(weight[i], noise[i]);
+  }
+  store_floats(item.weight, item.weight_type, at, count, weight);
+  if constexpr (kCoded) encode_moments<Code>(item, block, at, count, m, v, noise);
+}
+
+// What a chunk's threads have in common. One of them works it out.
+struct Chunk {
+  AdamStep step;
+  int64_t first;  // its first block
+  int blocks;
+  bool quick;
+};
+
+// Within its chunk, the first block that this thread's warp takes in a round.
+FPMIX_DEVICE int start_of(int round) { return round * kRoundBlocks + threadIdx.x / kWarp * kWarpBlocks; }
+
+// Returns a bit for each round that it has done.
+template <class Code, int kGradType>
+FPMIX_DEVICE uint32_t quick_rounds(const fpmix_adam_item& item, const Chunk& chunk, const Ladder& ladder) {
+  const AdamStep step = chunk.step;
+  uint32_t done = 0;
+#pragma unroll 1
+  for (int round = 0; start_of(round) + kWarpBlocks <= chunk.blocks; ++round) {
+    const int64_t block = chunk.first + (round * kRoundBlocks + threadIdx.x / kQuickSharing);
+    done |= uint32_t(quick_step<Code, kGradType>(item, step, ladder, block)) << round;
+  }
+  return done;
+}
+
+template <class Code>
+FPMIX_DEVICE void step_chunk(const fpmix_adam_item& item, const Chunk& chunk, const Ladder& ladder) {
+  uint32_t done = 0;
+  if constexpr (sizeof(Code) < 4) {
+    if (chunk.quick) {
+      done = item.grad_type == FPMIX_E4M3   ? quick_rounds<Code, FPMIX_E4M3>(item, chunk, ladder)
+             : item.grad_type == FPMIX_BF16 ? quick_rounds<Code, FPMIX_BF16>(item, chunk, ladder)
+                                            : quick_rounds<Code, FPMIX_F32>(item, chunk, ladder);
     }
-    if (item.weight_type == FPMIX_BF16) {
-      FPMIX_EACH(i, kRun) weight[i] = rounded_at_random<FPMIX_BF16>(weight[i], noise[i]);
-    } else if (item.weight_type == FPMIX_F16) {
-      FPMIX_EACH(i, kRun) weight[i] = rounded_at_random<FPMIX_F16>(weight[i], noise[i]);
+    if (done == (1u << kRounds) - 1) return;
+  }
+  for (int round = 0; round < kRounds; ++round) {
+    if (done >> round & 1) continue;
+    const int end = smaller(start_of(round) + kWarpBlocks, chunk.blocks);
+#pragma unroll 1
+    for (int block = start_of(round); block < end; block += kWarp / kSharing) {
+      general_step<Code>(item, chunk.step, chunk.first + block + threadIdx.x % kWarp / kSharing);
     }
-    store_floats(item.weight, item.weight_type, at, count, weight);
-    if constexpr (kCoded) encode_moments<Code>(item, block, at, count, m, v, noise);
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+// Two blocks of threads must fit a multiprocessor, so that one computes while the other waits for memory.
+__global__ void __launch_bounds__(kThreads, 2)
     adam_kernel(const __grid_constant__ Table<fpmix_adam_item> table, const float* scale, const float* factor,
                 const uint8_t* found_inf, const int32_t* seed) {
-  __shared__ AdamStep step;
+  __shared__ Chunk chunk;
+  __shared__ Ladder ladder;
   if (*found_inf) return;
-  int64_t chunk = blockIdx.x;
-  const fpmix_adam_item& item = table.find(chunk);
-  if (threadIdx.x == 0) step = adam_step(item, *scale, *factor, *seed);
+  int64_t number = blockIdx.x;
+  const fpmix_adam_item& item = table.find(number);
+  if (threadIdx.x == 0) {
+    const AdamStep step = adam_step(item, *scale, *factor, *seed);
+    const int64_t first = number * kChunkBlocks, blocks = item.rows * divide_up(item.columns, kAdamBlock);
+    chunk = {step, first, within(blocks - first, kChunkBlocks), suits_quick_step(item, step)};
+  }
+  static_assert(sizeof ladder == kThreads * sizeof(Rung), "each thread makes one rung");
+  ladder[threadIdx.x] = rung_at(float(threadIdx.x), v_levels(FPMIX_U8));
   __syncthreads();
-  if (item.v_type == FPMIX_U8) step_chunk<uint8_t>(item, step, chunk);
-  else if (item.v_type == FPMIX_I16) step_chunk<uint16_t>(item, step, chunk);
-  else step_chunk<uint32_t>(item, step, chunk);
+  if (item.v_type == FPMIX_U8) step_chunk<uint8_t>(item, chunk, ladder);
+  else if (item.v_type == FPMIX_I16) step_chunk<uint16_t>(item, chunk, ladder);
+  else step_chunk<uint32_t>(item, chunk, ladder);
 }
 
 }  // namespace

@@ -60,13 +60,14 @@ def test_the_gpu_runs_natively_all_that_it_should():
 
 @needs_a_gpu
 @pytest.mark.parametrize("level", ["O0", "O2", "O3"])
-def test_adam_gives_the_cpus_bits(level):
+@pytest.mark.parametrize("columns", [200, 4096])  # only whole blocks take the quick step
+def test_adam_gives_the_cpus_bits(level, columns):
     results = []
     for device in ("cpu", DEVICE):
-        weight = torch.nn.Parameter(to_torch(normal(0, 301, 200)).to(device, torch.bfloat16))
+        weight = torch.nn.Parameter(to_torch(normal(0, 301, columns)).to(device, torch.bfloat16))
         optimizer = fpmix_torch.AdamW([weight], opt_level=level)
         for seed in range(20):
-            weight.grad = to_torch(normal(seed, 301, 200)).to(weight)
+            weight.grad = to_torch(normal(seed, 301, columns)).to(weight)
             optimizer.step()
         results.append((weight, optimizer.state[weight]))
     assert_same_bits(*results)

@@ -33,6 +33,7 @@ static void step_ones(int64_t rows, int64_t columns, int64_t weight_type, int64_
 TEST(adam_stays_inside_its_buffers) {
   for (int64_t v : {FPMIX_F32, FPMIX_U8, FPMIX_I16}) {
     step_ones(3, 70001, FPMIX_BF16, FPMIX_E4M3, v);
+    for (int64_t grad : {FPMIX_F32, FPMIX_BF16, FPMIX_E4M3}) step_ones(19, 256, FPMIX_BF16, grad, v);
     for (int64_t columns : {0, 1, 127, 128, 129}) {
       for (int64_t weight : {FPMIX_F32, FPMIX_F16, FPMIX_BF16}) {
         for (int64_t grad : {FPMIX_F32, FPMIX_F16, FPMIX_BF16, FPMIX_E4M3}) step_ones(3, columns, weight, grad, v);

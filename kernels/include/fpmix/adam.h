@@ -110,15 +110,25 @@ FPMIX_INLINE AdamStep adam_step(const fpmix_adam_item& item, float scale, float 
               (item.first ? uint32_t(*item.first) * kGolden : 0)};
 }
 
+template <class F>
+FPMIX_INLINE void average_in(const AdamStep& step, F grad, F& m, F& v) {
+  // From the rates alone: as float32, beta and 1 - beta would not add up to 1.
+  m = (m - m * step.m_rate) + grad * step.m_rate;
+  v = (v - v * step.v_rate) + grad * grad * step.v_rate;
+}
+
+template <class F>
+FPMIX_INLINE F moved_weight(const AdamStep& step, F weight, F direction) {
+  return weight - (direction + weight * step.decay) * step.lr;
+}
+
 // A step has three parts: these two, and sqrt(v) between them. Returns the gradient as Adam sees it.
 template <class F>
 FPMIX_INLINE F update_moments(const AdamStep& step, F grad, F weight, F& m, F& v) {
   grad = unscaled(grad, step.inverse) * step.factor + weight * step.coupled_decay;
   // A larger one's square would be inf, which would freeze the weight for good.
   grad = larger(splat<F>(-0x1p63f), smaller(splat<F>(0x1p63f), grad));
-  // From the rates alone: as float32, beta and 1 - beta would not add up to 1.
-  m = (m - m * step.m_rate) + grad * step.m_rate;
-  v = (v - v * step.v_rate) + grad * grad * step.v_rate;
+  average_in(step, grad, m, v);
   return grad;
 }
 
@@ -128,7 +138,7 @@ FPMIX_INLINE F updated_weight(const AdamStep& step, F grad, F weight, F m, F sqr
   if (step.eps_root != 0) size = root(size * size + step.eps_root);
   size += step.eps;
   const F direction = size == 0.0f ? F{} : (m * step.of_m + grad * step.of_grad) / size;
-  return weight - (direction + weight * step.decay) * step.lr;
+  return moved_weight(step, weight, direction);
 }
 
 // What a block's codes are multiplied by, and what its values are multiplied by to become codes.
@@ -147,15 +157,25 @@ FPMIX_INLINE F code_below(F squared, float levels) {
   return convert<F>(convert<Ints<F>>(smaller(root(squared), splat<F>(levels - 1))));
 }
 
+template <class B>
+FPMIX_INLINE B noise_for_v(B noise) {
+  return mixed(noise + kGolden);
+}
+
 template <class F>
 FPMIX_INLINE F chance_for_v(Bits<F> noise) {
-  return fraction<F, 24>(mixed(noise + kGolden));
+  return fraction<F, 24>(noise_for_v(noise));
+}
+
+template <class F>
+FPMIX_INLINE F fourth_power(F x) {
+  return (x * x) * (x * x);
 }
 
 // That code or the next: unbiased in v, and never zero for a positive value.
 template <class F>
 FPMIX_INLINE F encode_sqrt_v(F sqrt_v, F squared, F below, F chance) {
-  const F above = below + 1.0f, low = (below * below) * (below * below), high = (above * above) * (above * above);
+  const F above = below + 1.0f, low = fourth_power(below), high = fourth_power(above);
   const F code = chance * (high - low) < squared * squared - low ? above : below;
   return sqrt_v > 0.0f ? larger(code, splat<F>(1.0f)) : F{};
 }

@@ -139,16 +139,4 @@ FPMIX_DEVICE void load_fp8(const void* array, int64_t format, float scale, int64
   FPMIX_EACH(i, kCount) x[i] *= scale;
 }
 
-// How many runs of 8 values an FP8 tensor has. No run crosses a row's end.
-FPMIX_INLINE int64_t run_count(const fpmix_qtensor& q) { return q.batch * q.rows * divide_up(q.columns, 8); }
-
-// Decodes one of them. Returns how many values it has, and sets `at` to where the first lies.
-FPMIX_DEVICE int load_run(const fpmix_qtensor& q, int64_t run, int64_t& at, float (&x)[8]) {
-  const int64_t across = divide_up(q.columns, 8), row = run / across, column = run % across * 8;
-  const int count = within(q.columns - column, 8);
-  at = row * q.columns + column;
-  load_fp8(q.data, q.format, scales_of_row(q, row / q.rows, row % q.rows)[tile_index(column, q.tile_columns)], at, count, x);
-  return count;
-}
-
 }  // namespace fpmix

@@ -64,15 +64,18 @@ FPMIX_DEVICE void pack_floats(const float (&x)[kCount], uint32_t (&words)[kWords
 // The codes that encode_fp8 gives for four values, as one word.
 template <int kFormat>
 FPMIX_DEVICE uint32_t pack_fp8(const float (&x)[4], float inverse) {
-  if (!has_fp8_conversion()) {
-    uint32_t word = 0;
-    FPMIX_EACH(i, 4) word |= encode_fp8<kFormat>(x[i], inverse) << (8 * i);
-    return word;
-  }
   // The conversion would saturate an infinite x, so adding 0 * x makes that NaN. It changes nothing else: not the sign of
   // a zero, nor a product that has overflowed, which must saturate.
   float scaled[4];
   FPMIX_EACH(i, 4) scaled[i] = fmaf(x[i], 0.0f, x[i] * inverse);
+  if (!has_fp8_conversion()) {
+    uint32_t word = 0;
+    FPMIX_EACH(i, 4) {
+      const uint32_t magnitude = scaled[i] != scaled[i] ? kFp8Nan : fp8_magnitude<kFormat>(scaled[i]);
+      word |= (magnitude | bits_of(scaled[i]) >> 31 << 7) << (8 * i);
+    }
+    return word;
+  }
   const uint32_t low = __nv_cvt_float2_to_fp8x2({scaled[0], scaled[1]}, __NV_SATFINITE, kInterpretation<kFormat>);
   const uint32_t high = __nv_cvt_float2_to_fp8x2({scaled[2], scaled[3]}, __NV_SATFINITE, kInterpretation<kFormat>);
   return __byte_perm(low, high, 0x5410);

@@ -1,188 +1,275 @@
-// Quantise and dequantise.
+// The cast to FP8.
 //
-// A block holds a square of the input in registers, and makes both outputs of it. Tiles that reach
-// beyond a square need a first pass, which gathers their magnitudes in the scale arrays themselves.
-#include "access.cuh"
-#include "launch.cuh"
+// A block holds a square of the input in registers, and makes both outputs of it. Tiles that reach beyond a square
+// need a first pass, which gathers their scales in the scale arrays themselves.
+#include <utility>
+
+#include "blas_scales.cuh"
+#include "flattened.cuh"
+#include "square.cuh"
 
 namespace fpmix {
 namespace {
 
-// Each thread has kRows by kColumns values of a square of kSide.
-constexpr int kSide = 128, kRows = 4, kColumns = 16, kAcross = kSide / kColumns;
-static_assert(kSide * kSide == kThreads * kRows * kColumns, "the threads must cover a square");
-using Values = float[kRows][kColumns];
+enum Side { kStraight, kTransposed };
 
-// One of the two outputs, with its tiles as they lie on the input.
+// Where an output's scales come from.
+enum Source { kUnwanted, kMeasured, kGathered, kGiven };
+
 struct Output {
   fpmix_qtensor q;
-  int tile_rows, tile_columns;
-  bool wanted, spans, known;  // `known`: its scales are there before the codes are made
+  BlasLayout blas;
+  const float* known;  // the gathered or given scales
+  Source source;
+  bool gathers;    // the first pass works for this output
+  bool one_scale;  // a square lies within one tile
 };
 
 struct Job {
   const void* x;
-  int64_t type, rows, columns;
-  Output outputs[2];  // straight, transposed
+  int64_t type;
+  fpmix_qtensor shape;  // of x
+  Output outputs[2];
+  unsigned squares, down, across;
+  bool folded;  // a square is 128 * 128 values of one row
 };
 
-struct Square {
-  __device__ explicit Square(const Job& job) {
-    const unsigned across = divide_up(job.columns, kSide), down = divide_up(job.rows, kSide);
-    column = int64_t(blockIdx.x % across) * kSide, row = int64_t(blockIdx.x / across % down) * kSide;
-    matrix = blockIdx.x / across / down;
-  }
-  int64_t matrix, row, column;
+FPMIX_DEVICE Corner corner_of(const Job& job, unsigned square) {
+  const int64_t width = job.folded ? kSide * kSide : kSide, height = job.folded ? 1 : kSide;
+  const unsigned band = square / job.across;
+  return {band / job.down, band % job.down * height, square % job.across * width};
+}
+
+FPMIX_DEVICE Corner on_side(int side, const Corner& corner) {
+  return side == kTransposed ? Corner{corner.matrix, corner.column, corner.row} : corner;
+}
+
+// The value in one side's i-th line, at j along it.
+template <int kOn>
+FPMIX_DEVICE float value_at(const Patch& x, int i, int j) {
+  return kOn == kTransposed ? x[j][i] : x[i][j];
+}
+
+// The transpose's lines are the input's columns, so a thread's band and part change places there.
+FPMIX_DEVICE int band_on(int side) { return side == kTransposed ? own_part() : own_band(); }
+FPMIX_DEVICE int part_on(int side) { return side == kTransposed ? own_band() : own_part(); }
+
+// A line has up to four tiles, so it has a scale for each quarter.
+constexpr int kQuarters = 4, kQuarter = kSide / kQuarters, kQuarterParts = kParts / kQuarters;
+
+// A word for each line of a square. The gap puts the same line of neighbouring arrays in different banks.
+struct alignas(16) PerLine {
+  uint32_t of_line[kSide + 4];
 };
 
-// An entry of the table of a square's tiles. The gaps keep neighbouring threads in different banks.
-constexpr int kEntries = 4 * (kSide + kAcross);
-FPMIX_DEVICE int entry_of(const Output& output, int tile_row, int tile_column) {
-  const int across = output.tile_columns == 1 ? kSide + kAcross : output.tile_columns == 32 ? 4 : 1;
-  return tile_row * across + tile_column + tile_column / kColumns;
+// The largest magnitudes in a square: of each part of each side's lines, or else of all that each warp holds.
+struct Magnitudes {
+  PerLine of_part[2][kParts];
+  uint32_t of_warp[kThreads / 32];
+};
+
+template <int kOn>
+FPMIX_DEVICE void measure_parts(const Patch& x, Magnitudes& magnitudes) {
+  uint32_t amax[kPart] = {};
+  FPMIX_EACH(i, kPart) FPMIX_EACH(j, kPart) amax[i] = larger(amax[i], magnitude_bits(value_at<kOn>(x, i, j)));
+  store_aligned(magnitudes.of_part[kOn][part_on(kOn)].of_line + band_on(kOn) * kPart, amax);
 }
 
-FPMIX_DEVICE int own_row() { return threadIdx.x / kAcross * kRows; }
-FPMIX_DEVICE int own_column() { return threadIdx.x % kAcross * kColumns; }
-
-FPMIX_DEVICE int entry_at(const Output& output, int r, int c) {
-  return entry_of(output, tile_index(own_row() + r, output.tile_rows), tile_index(own_column() + c, output.tile_columns));
-}
-
-// Leaves each tile's largest magnitude in `table`.
-FPMIX_DEVICE void measure(const Output& output, const Values& x, uint32_t* table) {
-  for (int entry = threadIdx.x; entry < kEntries; entry += kThreads) table[entry] = 0;
-  __syncthreads();
+FPMIX_DEVICE void measure_warp(const Patch& x, Magnitudes& magnitudes) {
   uint32_t amax = 0;
-  if (output.tile_columns == 1) {
-    FPMIX_EACH(c, kColumns) {
-      amax = 0;
-      FPMIX_EACH(r, kRows) amax = larger(amax, magnitude_bits(x[r][c]));
-      atomicMax(table + entry_at(output, 0, c), amax);
-    }
-  } else {
-    FPMIX_EACH(r, kRows) {
-      FPMIX_EACH(c, kColumns) amax = larger(amax, magnitude_bits(x[r][c]));
-      if (output.tile_rows == 1 || r == kRows - 1) atomicMax(table + entry_at(output, r, 0), amax), amax = 0;
-    }
-  }
+  FPMIX_EACH(i, kPart) FPMIX_EACH(j, kPart) amax = larger(amax, magnitude_bits(x[i][j]));
+  for (int distance = 16; distance; distance /= 2) amax = larger(amax, __shfl_xor_sync(~0u, amax, distance));
+  if (threadIdx.x % 32 == 0) magnitudes.of_warp[threadIdx.x / 32] = amax;
+}
+
+// Measures what the chosen sides need. The whole block must call it.
+FPMIX_DEVICE void measure(const Job& job, bool straight, bool transposed, const Patch& x, Magnitudes& magnitudes) {
+  if (!straight && !transposed) return;
+  const bool straight_is_one = job.outputs[kStraight].one_scale, transposed_is_one = job.outputs[kTransposed].one_scale;
+  if (straight && !straight_is_one) measure_parts<kStraight>(x, magnitudes);
+  if (transposed && !transposed_is_one) measure_parts<kTransposed>(x, magnitudes);
+  if ((straight && straight_is_one) || (transposed && transposed_is_one)) measure_warp(x, magnitudes);
   __syncthreads();
 }
 
-// Shares the square's tiles among the threads: body(entry in the table, scale).
-template <class Body>
-FPMIX_DEVICE void for_tiles(const Job& job, int side, const Square& square, Body body) {
-  const Output& output = job.outputs[side];
-  const int down = tile_count(within(job.rows - square.row, kSide), output.tile_rows);
-  const int across = tile_count(within(job.columns - square.column, kSide), output.tile_columns);
-  const int64_t row = side ? square.column : square.row, column = side ? square.row : square.column;
-  float* first = scales_of_row(output.q, square.matrix, row) + tile_index(column, output.q.tile_columns);
-  const int64_t stride = tile_index(output.q.columns - 1, output.q.tile_columns) + 1;
-  for (int tile = threadIdx.x; tile < down * across; tile += kThreads) {
-    const int i = tile / across, j = tile % across;
-    body(entry_of(output, i, j), first + (side ? j * stride + i : i * stride + j));
+// Each thread looks after the scales of one line of one side.
+static_assert(kThreads == 2 * kSide, "the threads must cover both sides' lines");
+FPMIX_DEVICE int tended_side() { return threadIdx.x / kSide; }
+FPMIX_DEVICE int tended_line() { return threadIdx.x % kSide; }
+
+// The tiles on that line.
+struct Tiles {
+  __device__ Tiles(const Job& job, const Corner& corner) : output(job.outputs[tended_side()]) {
+    const fpmix_qtensor& q = output.q;
+    const Corner start = on_side(tended_side(), corner);
+    // Where all lines share a scale, each reads it as the first line does.
+    const int line = output.one_scale ? 0 : tended_line();
+    row = start.row + (job.folded ? 0 : line);
+    column = start.column + (job.folded ? line * kSide : 0);
+    const int length = row < q.rows ? within(q.columns - column, kSide) : 0;
+    count = q.tile_columns == kQuarter ? (length + kQuarter - 1) / kQuarter : length > 0;
+    index = scales_of_row(q, start.matrix, row) - q.scale + tile_index(column, q.tile_columns);
+    speaks_for_square = line == tended_line();
+    start_here = (q.tile_columns || column == 0) && (q.tile_rows || (start.matrix == 0 && row == 0));
+  }
+
+  const Output& output;
+  int64_t row, column;     // of the line's first value
+  int64_t index;           // of the first tile's scale
+  int count;               // 0 for a line beyond the edge
+  bool speaks_for_square;  // no other thread of the block does so for these tiles
+  bool start_here;         // and not in an earlier square
+};
+
+// The largest magnitude of each of those tiles, as far as it lies in this square.
+FPMIX_DEVICE void largest_in_tiles(const Output& output, const Magnitudes& magnitudes, uint32_t (&amax)[kQuarters]) {
+  FPMIX_EACH(t, kQuarters) amax[t] = 0;
+  if (output.one_scale) {
+    FPMIX_EACH(warp, kThreads / 32) amax[0] = larger(amax[0], magnitudes.of_warp[warp]);
+    return;
+  }
+  FPMIX_EACH(part, kParts) {
+    uint32_t& of_quarter = amax[part / kQuarterParts];
+    of_quarter = larger(of_quarter, magnitudes.of_part[tended_side()][part].of_line[tended_line()]);
+  }
+  if (output.q.tile_columns != kQuarter) amax[0] = larger(larger(amax[0], amax[1]), larger(amax[2], amax[3]));
+}
+
+// A scale grows with its magnitude, so the largest of the squares' scales is the tile's. The exception is the scale of
+// zeros, which is 1: they add nothing here, and the second pass reads a gathered 0 as 1.
+__global__ void __launch_bounds__(kThreads, 2) gather_kernel(const __grid_constant__ Job job) {
+  __shared__ Magnitudes magnitudes;
+  // Backwards, so that the second pass starts on what is still in the L2 cache.
+  const Corner corner = corner_of(job, job.squares - 1 - blockIdx.x);
+  Patch x;
+  load_patch(job.x, job.type, Lines(job.shape, corner, job.folded), x);
+  measure(job, job.outputs[kStraight].gathers, job.outputs[kTransposed].gathers, x, magnitudes);
+
+  if (!job.outputs[tended_side()].gathers) return;
+  const Tiles tiles(job, corner);
+  if (!tiles.count || !tiles.speaks_for_square) return;
+  uint32_t amax[kQuarters];
+  largest_in_tiles(tiles.output, magnitudes, amax);
+  const fpmix_qtensor& q = tiles.output.q;
+  if (amax[0] >= kSmallestNormalBits) {
+    atomicMax(reinterpret_cast<uint32_t*>(q.scale + tiles.index), bits_of(scale_for(amax[0], q.format)));
   }
 }
 
-FPMIX_DEVICE void load_square(const Job& job, const Square& square, Values& x) {
-  FPMIX_EACH(r, kRows) {
-    const int64_t row = square.row + own_row() + r, column = square.column + own_column();
-    const int count = row < job.rows ? within(job.columns - column, kColumns) : 0;
-    load_floats(job.x, job.type, (square.matrix * job.rows + row) * job.columns + column, count, x[r]);
+// Tiles beyond the edge get 1, which is also cuBLASLt's padding.
+FPMIX_DEVICE void find_scales(const Tiles& tiles, const Magnitudes& magnitudes, float (&scales)[kQuarters]) {
+  const Output& output = tiles.output;
+  if (output.source == kMeasured) {
+    uint32_t amax[kQuarters];
+    largest_in_tiles(output, magnitudes, amax);
+    FPMIX_EACH(t, kQuarters) scales[t] = scale_for(amax[t], output.q.format);
+    return;
+  }
+  FPMIX_EACH(t, kQuarters) scales[t] = t < tiles.count ? output.known[tiles.index + t] : 1.0f;
+  if (output.source == kGiven) {
+    FPMIX_EACH(t, kQuarters) scales[t] = checked_scale(scales[t]);
+  } else if (scales[0] == 0) {
+    // Another block may be storing this 1 meanwhile. Whichever value is read, the result is the same.
+    scales[0] = 1.0f;
   }
 }
 
-__global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant__ Job job) {
-  __shared__ uint32_t tables[2][kEntries];
-  const Square square(job);
-  Values x;
-  load_square(job, square, x);
-  FPMIX_EACH(side, 2) {
-    if (!job.outputs[side].spans) continue;
-    const uint32_t* table = tables[side];
-    measure(job.outputs[side], x, tables[side]);
-    for_tiles(job, side, square, [=](int entry, float* scale) { atomicMax(reinterpret_cast<uint32_t*>(scale), table[entry]); });
+FPMIX_DEVICE void store_blas_scales(const Tiles& tiles, const float (&scales)[kQuarters]) {
+  const fpmix_qtensor& q = tiles.output.q;
+  const BlasLayout& layout = tiles.output.blas;
+  const int64_t row = tile_index(tiles.row, q.tile_rows), column = tile_index(tiles.column, q.tile_columns);
+  if (layout.ue8m0) {
+    FPMIX_EACH(t, kQuarters) store_blas_scale(layout, q.blas_scale, row, column + t, scales[t]);
+    return;
+  }
+  store_blas_scale(layout, q.blas_scale, row, column, scales[0]);
+  // The grid may go on past the last square of a row.
+  if (tiles.column + kSide >= q.columns) {
+    for (int64_t beyond = column + 1; beyond < layout.grid_columns; ++beyond) store_blas_scale(layout, q.blas_scale, row, beyond, 1.0f);
   }
 }
 
-// Turns gathered magnitudes into scales, or else copies the given ones.
-__global__ void __launch_bounds__(kThreads) scales_kernel(float* scales, const float* given, int64_t count, int64_t format) {
-  if (const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < count) {
-    scales[i] = given ? checked_scale(given[i]) : scale_for(reinterpret_cast<const uint32_t*>(scales)[i], format);
-  }
+FPMIX_DEVICE void store_scales(const Tiles& tiles, const float (&scales)[kQuarters]) {
+  if (!tiles.speaks_for_square || !tiles.start_here) return;
+  FPMIX_EACH(t, kQuarters) if (t < tiles.count) tiles.output.q.scale[tiles.index + t] = scales[t];
+  if (tiles.output.q.blas_scale) store_blas_scales(tiles, scales);
 }
 
-// Leaves the bits of each tile's reciprocal scale in `table`.
-FPMIX_DEVICE void find_inverses(const Job& job, int side, const Square& square, const Values& x, uint32_t* table) {
-  const Output& output = job.outputs[side];
-  const bool known = output.known;
-  const int64_t format = output.q.format;
-  if (!known) measure(output, x, table);
-  for_tiles(job, side, square, [=](int entry, float* scale) {
-    const float value = known ? *scale : scale_for(table[entry], format);
-    if (!known) *scale = value;
-    table[entry] = bits_of(1.0f / value);
-  });
-  __syncthreads();
+template <int kFormat, int kOn>
+FPMIX_DEVICE void encode(const Job& job, const Corner& corner, const Patch& x, const PerLine (&inverses)[kQuarters]) {
+  const fpmix_qtensor& q = job.outputs[kOn].q;
+  const int tile = q.tile_columns == kQuarter ? part_on(kOn) / kQuarterParts : 0;
+  uint32_t inverse[kPart];
+  load_aligned(inverses[tile].of_line + band_on(kOn) * kPart, inverse);
+  PatchCodes codes;
+  FPMIX_EACH(i, kPart) FPMIX_EACH(word, kPart / 4) {
+    float four[4];
+    FPMIX_EACH(j, 4) four[j] = value_at<kOn>(x, i, 4 * word + j);
+    codes[i][word] = pack_fp8<kFormat>(four, reinterpret<float>(inverse[i]));
+  }
+  if constexpr (kOn == kTransposed) swap_across_diagonal(codes);
+  store_patch(q.data, Lines(q, on_side(kOn, corner), job.folded), codes);
 }
 
 template <int kFormat>
-__global__ void __launch_bounds__(kThreads) encode_kernel(const __grid_constant__ Job job) {
-  __shared__ uint32_t tables[2][kEntries], turned[kSide][kSide / kRows + 1];
-  const Square square(job);
-  Values x;
-  load_square(job, square, x);
-  uint32_t codes[kColumns];
+__global__ void __launch_bounds__(kThreads, 2) encode_kernel(const __grid_constant__ Job job) {
+  __shared__ Magnitudes magnitudes;
+  __shared__ PerLine inverses[2][kQuarters];
+  const Source straight = job.outputs[kStraight].source, transposed = job.outputs[kTransposed].source;
+  const Corner corner = corner_of(job, blockIdx.x);
+  Patch x;
+  load_patch(job.x, job.type, Lines(job.shape, corner, job.folded), x);
+  measure(job, straight == kMeasured, transposed == kMeasured, x, magnitudes);
 
-  if (const Output& output = job.outputs[0]; output.wanted) {
-    find_inverses(job, 0, square, x, tables[0]);
-    FPMIX_EACH(r, kRows) {
-      const int64_t row = square.row + own_row() + r, column = square.column + own_column();
-      if (row >= job.rows || column >= job.columns) continue;
-      const float inverse = reinterpret<float>(tables[0][entry_at(output, r, 0)]);
-      FPMIX_EACH(c, kColumns) codes[c] = encode_fp8<kFormat>(x[r][c], inverse);
-      store_codes<uint8_t>(output.q.data, (square.matrix * job.rows + row) * job.columns + column, within(job.columns - column, kColumns), codes);
-    }
+  const Tiles tiles(job, corner);
+  const bool tends = tiles.output.source != kUnwanted;
+  float scales[kQuarters] = {};
+  if (tends) {
+    find_scales(tiles, magnitudes, scales);
+    FPMIX_EACH(t, kQuarters) inverses[tended_side()][t].of_line[tended_line()] = bits_of(inverse_of_power(scales[t]));
   }
-  if (const Output& output = job.outputs[1]; output.wanted) {
-    find_inverses(job, 1, square, x, tables[1]);
-    // A thread's rows of one column make one word of the transpose. Each group of columns is
-    // rotated, again for the banks.
-    FPMIX_EACH(c, kColumns) {
-      if (square.row + own_row() >= job.rows || square.column + own_column() + c >= job.columns) continue;
-      const float inverse = reinterpret<float>(tables[1][entry_at(output, 0, c)]);
-      uint32_t word = 0;
-      FPMIX_EACH(r, kRows) word |= encode_fp8<kFormat>(x[r][c], inverse) << (8 * r);
-      turned[own_column() + c][(own_row() / kRows + own_column() / 4) % 32] = word;
-    }
-    __syncthreads();
-    // Now each thread has kRows of the transpose's rows, and kColumns along them.
-    FPMIX_EACH(r, kRows) {
-      const int line = own_row() + r;
-      const int count = square.column + line < job.columns ? within(job.rows - square.row - own_column(), kColumns) : 0;
-      FPMIX_EACH(w, kColumns / 4) {
-        const uint32_t word = 4 * w < count ? turned[line][(own_column() / 4 + w + line / kColumns * 4) % 32] : 0;
-        FPMIX_EACH(i, 4) codes[4 * w + i] = word >> (8 * i) & 0xff;
-      }
-      const int64_t at = (square.matrix * job.columns + square.column + line) * job.rows + square.row + own_column();
-      store_codes<uint8_t>(output.q.data, at, count, codes);
-    }
-  }
+  // The scales are stored only after this, because they may replace the known ones that other threads read.
+  __syncthreads();
+  if (tends) store_scales(tiles, scales);
+
+  if (straight != kUnwanted) encode<kFormat, kStraight>(job, corner, x, inverses[kStraight]);
+  if (transposed != kUnwanted) encode<kFormat, kTransposed>(job, corner, x, inverses[kTransposed]);
 }
 
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_constant__ fpmix_qtensor q, void* out, int64_t type) {
-  if (int64_t at, run = int64_t(blockIdx.x) * kThreads + threadIdx.x; run < run_count(q)) {
-    float x[8];
-    const int count = load_run(q, run, at, x);
-    store_floats(out, type, at, count, x);
-  }
+// A tensor with no values has no squares, but may still have scales.
+__global__ void __launch_bounds__(kThreads) empty_scales_kernel(float* scales, const float* given, int64_t count) {
+  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (i < count) scales[i] = given ? checked_scale(given[i]) : 1.0f;
 }
 
-// The same tensor, in a shape that fills its squares better.
-fpmix_qtensor reshaped(fpmix_qtensor q) {
-  if (q.tile_rows <= 1) q.rows *= q.batch, q.batch = 1;
-  if (q.tile_rows == 0 && q.rows * q.columns % kSide == 0) q.rows = q.rows * q.columns / kSide, q.columns = kSide;
-  return q;
+// Chooses the squares, and returns how many there are.
+int64_t cover(Job& job, const fpmix_qtensor* q, const fpmix_qtensor* transposed) {
+  // A transpose and cuBLASLt's layout both depend on the shape as it is given.
+  const bool any_shape = !transposed && !q->blas_scale;
+  fpmix_qtensor& shape = job.shape;
+  shape = any_shape ? flattened(*q) : q ? *q : *transposed;
+  if (!q) std::swap(shape.rows, shape.columns);
+
+  int64_t down = divide_up(shape.rows, kSide), across = divide_up(shape.columns, kSide);
+  const int64_t folds = divide_up(shape.columns, kSide * kSide);
+  job.folded = any_shape && shape.tile_rows <= 1 && shape.rows * folds < down * across;
+  if (job.folded) down = shape.rows, across = folds;
+  const int64_t squares = shape.batch * down * across;
+  // The launch refuses more squares than these can hold.
+  job.squares = unsigned(squares), job.down = unsigned(down), job.across = unsigned(across);
+  return squares;
+}
+
+Output output_for(const Job& job, const fpmix_qtensor& q, const float* given) {
+  const bool tiles_span_squares = q.tile_rows ? !q.tile_columns && q.columns > (job.folded ? kSide * kSide : kSide) : job.squares > 1;
+  Output output = {};
+  output.q = q;
+  output.blas = blas_layout(q);
+  output.known = given ? given : q.scale;
+  output.source = given ? kGiven : tiles_span_squares ? kGathered : kMeasured;
+  output.gathers = output.source == kGathered;
+  output.one_scale = q.tile_rows != 1 || (job.folded && !q.tile_columns);
+  return output;
 }
 
 }  // namespace
@@ -193,33 +280,28 @@ using namespace fpmix;
 fpmix_error fpmix_quantize(const void* x, int64_t type, const float* given, const fpmix_qtensor* q,
                            const fpmix_qtensor* transposed, const fpmix_context* context) {
   if (fpmix_error error = check_quantize(x, type, given, q, transposed)) return error;
-  Job job = {x, type, 0, 0, {}};
-  if (q) job.outputs[0] = {transposed ? *q : reshaped(*q), int(q->tile_rows), int(q->tile_columns), true, false, false};
-  if (transposed) job.outputs[1] = {*transposed, int(transposed->tile_columns), int(transposed->tile_rows), true, false, false};
-  const fpmix_qtensor& any = job.outputs[q ? 0 : 1].q;
-  job.rows = q ? any.rows : any.columns, job.columns = q ? any.columns : any.rows;
-  const int64_t squares = any.batch * divide_up(job.rows, kSide) * divide_up(job.columns, kSide);
-
   Queue queue(context);
-  for (Output& output : job.outputs) {
-    const bool beyond = (!output.tile_rows && job.rows > kSide) || (!output.tile_columns && job.columns > kSide) ||
-                        (!output.q.tile_rows && any.batch > 1) || squares == 0;
-    output.spans = output.wanted && beyond && !given;
-    output.known = output.spans || given;
-    if (output.spans) queue.clear(output.q.scale, scale_count(output.q) * sizeof(float));
+  Job job = {};
+  job.x = x, job.type = type;
+  const int64_t squares = cover(job, q, transposed);
+  if (squares == 0) {
+    for (const fpmix_qtensor* empty : {q, transposed}) {
+      const int64_t count = empty ? scale_count(*empty) : 0;
+      if (count) queue.launch(empty_scales_kernel, divide_up(count, kThreads), empty->scale, given, count);
+    }
+    return queue.error();
   }
-  if (job.outputs[0].spans || job.outputs[1].spans) queue.launch(gather_kernel, squares, job);
+
+  auto& [first, second] = job.outputs;
+  if (q) first = output_for(job, job.shape, given);
+  if (transposed) second = output_for(job, *transposed, nullptr);
+  // A tensor and its transpose have the same one scale.
+  if (q && transposed && !q->tile_rows && !transposed->tile_rows) second.gathers = false, second.known = q->scale;
+
   for (const Output& output : job.outputs) {
-    const int64_t count = output.wanted && output.known ? scale_count(output.q) : 0;
-    queue.launch(scales_kernel, divide_up(count, kThreads), output.q.scale, given, count, output.q.format);
+    if (output.gathers) queue.clear(output.q.scale, scale_count(output.q) * sizeof(float));
   }
-  queue.launch(any.format == FPMIX_E4M3 ? encode_kernel<FPMIX_E4M3> : encode_kernel<FPMIX_E5M2>, squares, job);
-  return queue.error();
-}
-
-fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int64_t type, const fpmix_context* context) {
-  if (fpmix_error error = check_dequantize(q, out, type)) return error;
-  Queue queue(context);
-  queue.launch(dequantize_kernel, divide_up(run_count(*q), kThreads), *q, out, type);
+  if (first.gathers || second.gathers) queue.launch(gather_kernel, squares, job);
+  queue.launch(job.shape.format == FPMIX_E4M3 ? encode_kernel<FPMIX_E4M3> : encode_kernel<FPMIX_E5M2>, squares, job);
   return queue.error();
 }

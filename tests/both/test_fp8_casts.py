@@ -29,6 +29,27 @@ def test_every_half_value_and_rounding_boundary(fw, kernel, format):
             assert_same_bits((q.data, q.scale), (reference.cast(x, format, scale), np.float32(scale)))
 
 
+@pytest.mark.parametrize("architecture", ["800", "900"])
+@pytest.mark.parametrize("format", DTYPES)
+def test_every_half_value_and_code_with_and_without_the_gpus_fp8_conversion(
+    fw, emulated, monkeypatch, architecture, format
+):
+    monkeypatch.setenv("SHIM_ARCHITECTURE", architecture)
+    for dtype in FLOATS[1:]:
+        # Neighbours share a tile along the rows, and values of very different sizes share one in the transpose.
+        x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(256, 256)
+        pair = fw.ops.quantize(fw.array(x), format, block=(1, 32), with_transpose=True)
+        for q, source in zip(pair, (x, x.T), strict=True):
+            assert_same_bits((q.data, q.scale), reference.quantize(source, format, (1, 32))[:2])
+        for scale in (1.0, 2.0**-126):
+            assert_same_bits(fw.ops.quantize(fw.array(x), format, scale=scale).data, reference.cast(x, format, scale))
+    x = boundaries(format)
+    assert_same_bits(fw.ops.quantize(fw.array(x), format, scale=1.0).data, reference.cast(x, format, 1.0))
+    codes = np.arange(256, dtype=np.uint8).view(DTYPES[format])
+    q = fw.ops.QTensor(fw.array(codes), fw.array(np.float32(0.5)))
+    assert_same_bits(fw.ops.dequantize(q), codes.astype(np.float32) / 2)
+
+
 @pytest.mark.parametrize("format", DTYPES)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_dequantize_every_code_at_every_scale(fw, kernel, format, dtype):

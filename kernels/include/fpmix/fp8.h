@@ -24,10 +24,12 @@ FPMIX_INLINE Bits<F> magnitude_bits(F x) {
   return bits_of(x) & ~kSignBit;
 }
 
+constexpr uint32_t kSmallestNormalBits = 1u << 23;
+
 // The smallest power of two that brings the magnitude `amax` within the format's range.
 FPMIX_INLINE float scale_for(uint32_t amax, int64_t format) {
   if (amax >= kInfinityBits) return reinterpret<float>(kNanBits);
-  if (amax < 1u << 23) return 1.0f;
+  if (amax < kSmallestNormalBits) return 1.0f;
   const int32_t top = format == FPMIX_E4M3 ? Fp8<FPMIX_E4M3>::kTop : Fp8<FPMIX_E5M2>::kTop;
   // The addition carries into the exponent if the mantissa exceeds 1.75.
   return reinterpret<float>(larger(int32_t((amax + 0x1fffffu) >> 23) - top, 1) << 23);
@@ -39,18 +41,31 @@ FPMIX_INLINE float checked_scale(float scale) {
   return usable ? scale : reinterpret<float>(kNanBits);
 }
 
-// The code of x * inverse: rounded to nearest even, saturated if x is finite, and otherwise NaN.
+// 1 / scale, for a result of scale_for or checked_scale.
+FPMIX_INLINE float inverse_of_power(float scale) {
+  return scale != scale ? scale : reinterpret<float>(2 * bits_of(1.0f) - bits_of(scale));
+}
+
+// The code of |x|, rounded to nearest even and saturated. It is meaningless for NaN.
 template <int kFormat, class F>
-FPMIX_INLINE Bits<F> encode_fp8(F x, F inverse) {
+FPMIX_INLINE Bits<F> fp8_magnitude(F x) {
   using Format = Fp8<kFormat>;
   constexpr uint32_t kDropped = 23 - Format::kMantissa, kBottom = uint32_t(127 + Format::kBottom) << 23;
-  const Bits<F> magnitude = smaller(magnitude_bits(x * inverse), bits_of(splat<F>(Format::kLargest)));
+  const Bits<F> magnitude = smaller(magnitude_bits(x), bits_of(splat<F>(Format::kLargest)));
   const Bits<F> exponent = larger(magnitude & kInfinityBits, splat<Bits<F>>(kBottom));
   // The last place of this float is the code's, so adding it rounds. Its low bits hold the code's exponent.
   const Bits<F> carrier = exponent + (exponent >> kDropped) + ((kDropped << 23) - (kBottom >> kDropped));
-  const Bits<F> code = bits_of(reinterpret<F>(magnitude) + reinterpret<F>(carrier)) & 0x7fu;
+  return bits_of(reinterpret<F>(magnitude) + reinterpret<F>(carrier)) & 0x7fu;
+}
+
+constexpr uint32_t kFp8Nan = 0x7f;
+
+// The code of x * inverse: rounded to nearest even, saturated if x is finite, and otherwise NaN.
+template <int kFormat, class F>
+FPMIX_INLINE Bits<F> encode_fp8(F x, F inverse) {
+  const Bits<F> code = fp8_magnitude<kFormat>(x * inverse);
   const F poison = (x - x) * inverse;
-  return (poison != poison ? splat<Bits<F>>(0x7fu) : code) | ((bits_of(x) >> 31) << 7);
+  return (poison != poison ? splat<Bits<F>>(kFp8Nan) : code) | ((bits_of(x) >> 31) << 7);
 }
 
 // The fp16 code with an FP8 code's sign, exponent field and mantissa. `high` has that code in the

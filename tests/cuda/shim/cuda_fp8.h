@@ -1,17 +1,19 @@
 // The FP8 conversions that the kernels use.
 #pragma once
 
-#include <cstdio>
-#include <cstdlib>
+#include <atomic>
 
 #include "cuda_fp16.h"
 
 enum __nv_saturation_t { __NV_SATFINITE = 1 };
 enum __nv_fp8_interpretation_t { __NV_E4M3, __NV_E5M2 };
 
+// Lets a test see which path a kernel took.
+__attribute__((visibility("default"))) inline std::atomic<bool> shim_converted_fp8;
+
 namespace shim {
 inline Format fp8_format(__nv_fp8_interpretation_t interpretation) {
-  if (architecture < 890) std::puts("this GPU has no FP8 conversion"), std::abort();
+  shim_converted_fp8.store(true, std::memory_order_relaxed);
   return interpretation == __NV_E4M3 ? kE4M3 : kE5M2;
 }
 }  // namespace shim

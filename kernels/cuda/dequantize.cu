@@ -1,0 +1,50 @@
+// The cast from FP8.
+#include "read_fp8.cuh"
+
+namespace fpmix {
+namespace {
+
+// A run makes 16 bytes of output, so that one store of a warp writes adjacent bytes.
+template <class Code>
+constexpr int kRunOf = 16 / sizeof(Code);
+
+// `Code` has the size of the output's type.
+template <class Code>
+__global__ void __launch_bounds__(kThreads, 4)
+    dequantize_kernel(const __grid_constant__ Fp8Reading<kRunOf<Code>> q, Code* out, int64_t type) {
+  constexpr int kRun = kRunOf<Code>;
+  const auto pack = [type](const float(&x)[kRun], uint32_t(&words)[4]) {
+    if constexpr (sizeof(Code) == 4) pack_floats<FPMIX_F32>(x, words);
+    else if (type == FPMIX_BF16) pack_floats<FPMIX_BF16>(x, words);
+    else pack_floats<FPMIX_F16>(x, words);
+  };
+  const auto store_run = [=](int64_t at, const float(&x)[kRun]) {
+    uint32_t words[4];
+    pack(x, words);
+    store_words<Code>(out, at, kRun, words);
+  };
+  const auto store_one = [=](int64_t at, float x) {
+    uint32_t words[4];
+    pack({x}, words);
+    out[at] = code_at<Code>(words, 0);
+  };
+  read_chunk(q, blockIdx.x, store_run, store_one);
+}
+
+template <class Code>
+void dequantize(Queue& queue, const fpmix_qtensor& q, void* out, int64_t type) {
+  const Fp8Reading<kRunOf<Code>> reading(q);
+  queue.launch(dequantize_kernel<Code>, reading.chunks(), reading, static_cast<Code*>(out), type);
+}
+
+}  // namespace
+}  // namespace fpmix
+
+fpmix_error fpmix_dequantize(const fpmix_qtensor* q, void* out, int64_t type, const fpmix_context* context) {
+  using namespace fpmix;
+  if (fpmix_error error = check_dequantize(q, out, type)) return error;
+  Queue queue(context);
+  if (type == FPMIX_F32) dequantize<uint32_t>(queue, *q, out, type);
+  else dequantize<uint16_t>(queue, *q, out, type);
+  return queue.error();
+}

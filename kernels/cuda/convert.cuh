@@ -61,6 +61,13 @@ FPMIX_DEVICE void pack_floats(const float (&x)[kCount], uint32_t (&words)[kWords
   }
 }
 
+// The same byte of four words, as one word.
+template <int kByte>
+FPMIX_DEVICE uint32_t byte_of_each(const uint32_t (&words)[4]) {
+  constexpr uint32_t kOfBoth = 0x40 + 0x11 * kByte;
+  return __byte_perm(__byte_perm(words[0], words[1], kOfBoth), __byte_perm(words[2], words[3], kOfBoth), 0x5410);
+}
+
 // The codes that encode_fp8 gives for four values, as one word.
 template <int kFormat>
 FPMIX_DEVICE uint32_t pack_fp8(const float (&x)[4], float inverse) {
@@ -69,12 +76,10 @@ FPMIX_DEVICE uint32_t pack_fp8(const float (&x)[4], float inverse) {
   float scaled[4];
   FPMIX_EACH(i, 4) scaled[i] = fmaf(x[i], 0.0f, x[i] * inverse);
   if (!has_fp8_conversion()) {
-    uint32_t word = 0;
-    FPMIX_EACH(i, 4) {
-      const uint32_t magnitude = scaled[i] != scaled[i] ? kFp8Nan : fp8_magnitude<kFormat>(scaled[i]);
-      word |= (magnitude | bits_of(scaled[i]) >> 31 << 7) << (8 * i);
-    }
-    return word;
+    uint32_t magnitudes[4], bits[4];
+    FPMIX_EACH(i, 4) magnitudes[i] = scaled[i] != scaled[i] ? kFp8Nan : fp8_magnitude<kFormat>(scaled[i]);
+    FPMIX_EACH(i, 4) bits[i] = bits_of(scaled[i]);
+    return byte_of_each<0>(magnitudes) | (byte_of_each<3>(bits) & 0x80808080u);
   }
   const uint32_t low = __nv_cvt_float2_to_fp8x2({scaled[0], scaled[1]}, __NV_SATFINITE, kInterpretation<kFormat>);
   const uint32_t high = __nv_cvt_float2_to_fp8x2({scaled[2], scaled[3]}, __NV_SATFINITE, kInterpretation<kFormat>);

@@ -159,7 +159,7 @@ fpmix_error fpmix_adam(const fpmix_adam_item* items, int64_t count, const float*
   using namespace fpmix;
   if (fpmix_error error = check_items(items, count, scale && factor && found_inf && seed)) return error;
   Queue queue(context);
-  in_tables(
+  in_tables<fpmix_adam_item>(
       items, count, [](fpmix_adam_item& item) { return divide_up(arrange_blocks(item), kChunkBlocks); },
       [&](const Table<fpmix_adam_item>& table) { queue.launch(adam_kernel, table.chunks(), table, scale, factor, found_inf, seed); });
   return queue.error();

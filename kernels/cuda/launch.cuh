@@ -82,12 +82,12 @@ struct Table {
   int count;
 };
 
-// Calls launch(table) until every item with any chunks has been in one.
-template <class Item, class Chunks, class Launch>
-void in_tables(const Item* items, int64_t count, Chunks chunks_of, Launch launch) {
+// Makes an Item of each of `items`, and calls launch(table) until every one with any chunks has been in a table.
+template <class Item, class Source, class Chunks, class Launch>
+void in_tables(const Source* items, int64_t count, Chunks chunks_of, Launch launch) {
   Table<Item> table = {};
   for (int64_t i = 0; i < count; ++i) {
-    Item item = items[i];
+    Item item(items[i]);
     if (const int64_t chunks = chunks_of(item)) {
       table.items[table.count] = item;
       table.starts[table.count + 1] = table.starts[table.count] + chunks;

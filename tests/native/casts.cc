@@ -149,7 +149,8 @@ TEST(casts_with_transpose_are_right_in_whole_and_ragged_squares) {
   const struct {
     Shape shape;
     int offset;
-  } cases[] = {{{1, 128, 256}, 0}, {{1, 128, 128}, 3}, {{1, 136, 40}, 0}, {{2, 131, 133}, 0}, {{3, 8, 16}, 1}};
+  } cases[] = {{{1, 128, 256}, 0}, {{1, 128, 128}, 3}, {{1, 136, 40}, 0},
+               {{2, 131, 133}, 0}, {{3, 8, 16}, 1},    {{2, 130, 128}, 0}};
   int number = 0;
   for (const auto& [shape, offset] : cases) {
     for (const Tile tile : kTiles) {
@@ -271,6 +272,17 @@ TEST(a_tensorwise_cast_with_transpose_takes_three_operations) {
   Input x({1, 130, 130}, FPMIX_BF16);
   Output straight(x, FPMIX_E4M3, kTensor, false), transposed(x, FPMIX_E4M3, kTensor, true);
   CHECK(operations_of_cast(x, &straight, &transposed) == 3);
+}
+
+TEST(long_rows_fill_every_block) {
+  constexpr int kValuesOfBlock = 128 * 128;
+  for (const Shape shape : {Shape{1, 1, 2 * kValuesOfBlock}, Shape{1, 2, kValuesOfBlock - 1}}) {
+    Input x(shape, FPMIX_BF16);
+    Output q(x, FPMIX_E4M3, k128, false);
+    const int before = shim_blocks;
+    cast(x, &q, nullptr);
+    CHECK(shim_blocks - before == 2);
+  }
 }
 
 TEST(fp8_is_converted_by_the_hardware_from_sm_89_on) {

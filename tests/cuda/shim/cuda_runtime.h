@@ -91,6 +91,9 @@ inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess 
 // How many launches, copies and fills have been queued.
 __attribute__((visibility("default"))) inline std::atomic<int> shim_stream_operations;
 
+// How many blocks have been launched.
+__attribute__((visibility("default"))) inline std::atomic<int> shim_blocks;
+
 inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
   return ++shim_stream_operations, memset(data, value, bytes), cudaSuccess;
 }
@@ -103,7 +106,7 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096, "too many bytes of arguments");
   if (config->gridDim.x == 0) return cudaErrorInvalidValue;
-  ++shim_stream_operations;
+  ++shim_stream_operations, shim_blocks += config->gridDim.x;
   shim::run(config->gridDim.x, config->blockDim.x, [&] { kernel(arguments...); });
   return cudaSuccess;
 }

@@ -61,6 +61,17 @@ FPMIX_DEVICE void pack_floats(const float (&x)[kCount], uint32_t (&words)[kWords
   }
 }
 
+// For an x that is not subnormal. A plain cast would spend a multiplication on flushing it first.
+FPMIX_DEVICE double as_double(float x) {
+#ifdef __CUDACC__
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
+  return wide;
+#else
+  return x;
+#endif
+}
+
 // The same byte of four words, as one word.
 template <int kByte>
 FPMIX_DEVICE uint32_t byte_of_each(const uint32_t (&words)[4]) {

@@ -29,11 +29,15 @@ FPMIX_DEVICE double block_sum(double x) {
 struct Sum {
   __device__ void add(double x) { squares += x * x, finite = finite && x - x == 0; }
 
+  // The values must come from float32 arithmetic, which leaves no subnormals.
   template <int kCount>
   __device__ void add(const float (&x)[kCount]) {
     double run = 0;
     // A float32's square is exact in a double, so fusing rounds as the two operations would.
-    FPMIX_EACH(i, kCount) run = fma(double(x[i]), double(x[i]), run);
+    FPMIX_EACH(i, kCount) {
+      const double wide = as_double(x[i]);
+      run = fma(wide, wide, run);
+    }
     // No sum of finite float32 squares overflows a double, so the sum is also the check.
     squares += run, finite = finite && run - run == 0;
   }

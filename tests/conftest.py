@@ -7,8 +7,7 @@ import sys
 # Set by `make gpu-check`, to test what that device would run and nothing else.
 CHECKED = os.environ.get("FPMIX_TEST_DEVICE")
 
-# Sharding tests need two devices. Without a mesh that makes "portable" JAX's default back end, so
-# a test of the kernels names its own, or takes one of these fixtures.
+# Sharding tests need two devices.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if CHECKED == "cuda" else "cpu")
 

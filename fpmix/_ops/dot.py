@@ -3,22 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from fpmix._ops import native
-from fpmix._ops.fp8 import SCOPE, Kernels
+from fpmix._ops.fp8 import SCOPE, Kernels, without_derivative
+from fpmix._ops.varying import varying_alike
 from fpmix.config.recipe import Recipe, as_recipe, plan_of
 from fpmix_kernels import contraction, formats, linear
+from fpmix_kernels.backend import request_for
 
 
 def dot(x: Any, w: Any, recipe: Recipe | str, *, backend: str | None = None) -> jax.Array:
     """`x[..., K] · w[K, N]` in `x`'s dtype. The product and both its gradients follow the FP8 recipe."""
     x, w = jnp.asarray(x), jnp.asarray(w)
     linear.check(x, w)
-    return contract(x, w, (((x.ndim - 1,), (0,)), ((), ())), 1, as_recipe(recipe), x.dtype, backend)
+    return contract(x, w, (((x.ndim - 1,), (0,)), ((), ())), 1, as_recipe(recipe), x.dtype, backend=backend)
 
 
 def dot_general(recipe: Recipe | str) -> Callable[..., jax.Array]:
@@ -51,6 +52,14 @@ class DotGeneral:
         return contract(lhs, rhs, dimension_numbers, 1, self.recipe, dtype, sharding=sharding)
 
 
+class Dtypes(NamedTuple):
+    """Those of a product's result and of its two gradients."""
+
+    y: Any
+    dx: Any
+    dw: Any
+
+
 def contract(
     lhs: Any,
     rhs: Any,
@@ -58,22 +67,38 @@ def contract(
     weight: int,
     recipe: Recipe,
     dtype: Any,
+    *,
     backend: str | None = None,
     sharding: Any = None,
+    written: Dtypes | None = None,
+    casts: dict[Any, Any] | None = None,
 ) -> jax.Array:
-    """`dot_general` in FP8, where operand number `weight` is the weight. `sharding` is the result's."""
-    kernels, plan = Kernels(backend, only_products=True), plan_of(recipe)
+    """`dot_general` in FP8, where operand number `weight` is the weight.
+
+    Args:
+        sharding: The result's.
+        written: What the three kernels write, if not `dtype` and the operands' types, to which it is then converted.
+        casts: Remembers the casts of the other operand, for the products that share it and its summed axes.
+    """
+    kernels, plan = Kernels(request_for(backend), in_a_layer=True), plan_of(recipe)
+    casts = {} if casts is None else casts
 
     def multiply(x: Any, w: Any, flipped: bool) -> jax.Array:
-        product = functools.partial(_jitted_product, _Static(kernels, plan, flipped, dtype, (x.dtype, w.dtype)))
+        expected = Dtypes(dtype, x.dtype, w.dtype)
+        static = _Static(kernels, plan, flipped, written or expected, expected)
+        cast, product = static.cast_input, functools.partial(_jitted_product, static)
+        if x.ndim > 2:
+            cast, product = jax.vmap(cast), jax.vmap(product)
         with jax.named_scope(SCOPE):
-            return (product if x.ndim == 2 else jax.vmap(product))(x, w)
+            if (key := (plan.block, plan.fp8_weight_grad)) not in casts:
+                casts[key] = cast(x)
+            return product(x, w, casts[key])
 
     def run(lhs: Any, rhs: Any) -> jax.Array:
         return contraction.contract(jnp, multiply, lhs, rhs, dimensions, weight)
 
     # Made to vary here, a replicated weight has its gradient summed over the devices, as usual.
-    operands = native.varying_alike(lhs, rhs)
+    operands = varying_alike(lhs, rhs)
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return run(*operands)
     # The products of backward sum over sharded axes, which explicit sharding leaves to the caller.
@@ -83,35 +108,54 @@ def contract(
     return jax.sharding.auto_axes(run, out_sharding=sharding)(*operands)
 
 
+class _Casts(NamedTuple):
+    """Two ways to cast a product's input. A compiled program keeps only the one that it uses."""
+
+    for_inference: Any
+    for_training: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class _Static:
     kernels: Kernels
     plan: linear.Plan
     flipped: bool
-    dtype: Any
-    operand_dtypes: Any
+    written: Dtypes
+    expected: Dtypes
 
-    def forward(self, x: Any, w: Any, wanted: tuple[bool, bool]) -> tuple[jax.Array, linear.Saved]:
-        return linear.forward(self.kernels, self.plan, x, w, self.flipped, wanted, self.dtype)
+    def cast_input(self, x: Any) -> _Casts:
+        """The product gives `x` its gradient. If the weight needs none, JAX prunes the cast that was made for it."""
+        cast = functools.partial(linear.cast_input, self.kernels, self.plan, jax.lax.stop_gradient(x))
+        return _Casts(cast(wants_dw=False), cast(wants_dw=True))
 
-    def forward_for_backward(self, x: Any, w: Any) -> tuple[jax.Array, list[Any]]:
-        """Always keeps four arrays, of which a vector of nothing stands for one that is not needed.
+    def forward(self, cast: Any, w: Any, wants_dx: bool) -> tuple[jax.Array, linear.Saved]:
+        y, saved = linear.forward(self.kernels, self.plan, cast, w, self.flipped, wants_dx, self.written.y)
+        # Converted in here, or JAX would round the result's gradient to that type before it is cast.
+        return y.astype(self.expected.y), saved
+
+    def forward_for_backward(self, x: Any, w: Any, casts: _Casts) -> tuple[jax.Array, list[Any]]:
+        """Always keeps as many arrays, of which a vector of nothing stands for one that is not needed.
 
         Where one trace is differentiated for different operands, JAX remembers only the last structure.
         """
-        y, saved = self.forward(x.value, w.value, (x.perturbed, w.perturbed))
+        xq, x_saved = jax.tree.map(lambda primal: primal.value, casts.for_training)
+        # The cast of x has lost its tie to x, so this is what refuses a second derivative by it.
+        weight = without_derivative(x.value, w.value)
+        y, saved = self.forward((xq, x_saved if w.perturbed else None), weight, x.perturbed)
         return y, [jnp.zeros(0) if array is None else array for array in linear.as_arrays(saved)]
 
-    def backward(self, arrays: list[Any], dy: Any) -> tuple[Any, Any]:
+    def backward(self, arrays: list[Any], dy: Any) -> tuple[Any, Any, None]:
         if isinstance(dy, jax.custom_derivatives.SymbolicZero):
-            return None, None
+            return None, None, None
         saved = linear.from_arrays(self.plan, *(None if x.ndim == 1 else x for x in arrays))
-        return linear.backward(self.kernels, self.plan, saved, dy, self.flipped, self.operand_dtypes)
+        grads = linear.backward(self.kernels, self.plan, saved, dy, self.flipped, self.written[1:])
+        dx, dw = (None if g is None else g.astype(dtype) for g, dtype in zip(grads, self.expected[1:], strict=True))
+        return dx, dw, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(static: _Static, x: Any, w: Any) -> jax.Array:
-    return static.forward(x, w, (False, False))[0]
+def _product(static: _Static, x: Any, w: Any, casts: _Casts) -> jax.Array:
+    return static.forward(casts.for_inference, w, wants_dx=False)[0]
 
 
 _product.defvjp(_Static.forward_for_backward, _Static.backward, symbolic_zeros=True)

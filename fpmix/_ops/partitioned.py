@@ -1,4 +1,4 @@
-"""Runs the native kernels on each shard under a sharded `jit`. A bare FFI call would gather its arrays."""
+"""Runs a kernel on each shard under a sharded `jit`. A bare FFI call would gather its arrays."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -44,7 +44,7 @@ def unscale(
     """`kernel`, which takes the remaining arguments and returns `(results, found_inf, norm)`, on each shard."""
 
     def partition(mesh: Any, arguments: Any, _: Any) -> Any:
-        splits = [_split(mesh, x) for x in arguments[0]]
+        splits = [split_of(mesh, x) for x in arguments[0]]
 
         def on_each(grads: Any, add_to: Any, *scales: Any) -> Any:
             results: dict[int, Any] = {}
@@ -61,7 +61,7 @@ def unscale(
 
     terms = [" ".join(f"g{i}_{axis}" for axis in range(x.ndim)) for i, x in enumerate(grads)]
     rule = f"{', '.join([*terms, *terms * bool(add_to), '', ''])} -> {', '.join([*terms * write, '', ''])}"
-    return _call(kernel, partition, rule, (grads * write, scale, scale), grads, add_to, scale, add_scale)
+    return _call(kernel, partition, rule, grads, add_to, scale, add_scale)
 
 
 def adam(kernel: Callable[..., Any], scalars: Any, grad: Any, state: tuple[Any, ...]) -> Any:
@@ -69,13 +69,13 @@ def adam(kernel: Callable[..., Any], scalars: Any, grad: Any, state: tuple[Any, 
     leading = grad.ndim if state[-1] is None else state[-1].ndim - 1
 
     def partition(mesh: Any, arguments: Any, _: Any) -> Any:
-        split = _split(mesh, arguments[2][0])
+        split = split_of(mesh, arguments[2][0])
         within = sum(split[leading:], ())
-        whole_blocks = math.prod(grad.shape[leading:]) % (BLOCK * _count(mesh, within)) == 0
+        whole_blocks = math.prod(grad.shape[leading:]) % (BLOCK * device_count(mesh, within)) == 0
         if within and not (whole_blocks and within == split[leading]):
             # The shards would cut through blocks that share a scale, so they become whole rows for the step.
             split = [*split[:leading], *[()] * (grad.ndim - leading)]
-            split[0] += within * (grad.shape[0] % _count(mesh, split[0] + within) == 0)
+            split[0] += within * (grad.shape[0] % device_count(mesh, split[0] + within) == 0)
 
         def on_each(scalars: Any, grad: Any, state: Any) -> Any:
             return kernel(scalars, first_element(sum(split, ()), grad), grad, state)
@@ -87,9 +87,7 @@ def adam(kernel: Callable[..., Any], scalars: Any, grad: Any, state: tuple[Any, 
     axes = [f"w{axis}" for axis in range(grad.ndim)]
     terms = [" ".join(axes)] * 3 + [" ".join([*axes[:leading], "blocks"])] * 2 * (state[-1] is not None)
     rule = f"{', '.join([*('settings' * x.ndim for x in scalars), terms[0], *terms])} -> {', '.join(terms)}"
-    return _call(
-        lambda scalars, *rest: kernel(scalars, jnp.int32(0), *rest), partition, rule, state, scalars, grad, state
-    )
+    return _call(lambda scalars, *rest: kernel(scalars, jnp.int32(0), *rest), partition, rule, scalars, grad, state)
 
 
 def first_element(axes: Axes, shard: Any) -> jax.Array:
@@ -98,8 +96,14 @@ def first_element(axes: Axes, shard: Any) -> jax.Array:
     return (index.astype(jnp.uint32) * jnp.uint32(shard.size % 2**32)).astype(jnp.int32)
 
 
-def _call(whole: Callable[..., Any], partition: Callable[..., Any], rule: str, like: Any, *arguments: Any) -> Any:
-    """The results are sharded as the arrays in `like` are."""
+def by_rule(whole: Callable[..., Any], partition: Callable[..., Any], rule: str) -> Callable[..., Any]:
+    """`whole`, as XLA is to partition it.
+
+    Args:
+        partition: Takes the mesh, the arguments and the results, with the shardings that XLA proposes. Returns the
+            mesh, the function for each shard, and the shardings of its results and of its arguments.
+        rule: The einsum along whose shared labels the shardings spread.
+    """
 
     def outside_any_mesh(*given: Any) -> Any:
         mesh, on_each, *shardings = partition(*given)
@@ -111,23 +115,25 @@ def _call(whole: Callable[..., Any], partition: Callable[..., Any], rule: str, l
 
         return mesh, run, *shardings
 
+    def infer(mesh: Any, arguments: Any, results: Any) -> Any:
+        return partition(mesh, arguments, results)[2]
+
     function = custom_partitioning(lambda *arrays: whole(*arrays))
-    function.def_partition(outside_any_mesh, lambda *given: partition(*given)[2], sharding_rule=rule)
-    mapped = jax.custom_batching.sequential_vmap(lambda *arrays: function(*arrays))
-    meshes = [mesh for x in jax.tree.leaves(arguments) if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
-    if not meshes:
-        return mapped(*arguments)
-    shardings = jax.tree.map(lambda x: NamedSharding(meshes[0], jax.typeof(x).sharding.spec), like)
-    with jax.sharding.use_abstract_mesh(meshes[0]):
-        return jax.sharding.auto_axes(mapped, out_sharding=shardings)(*arguments)
+    function.def_partition(outside_any_mesh, infer, sharding_rule=rule)
+    return function
 
 
-def _split(mesh: Any, x: Any) -> list[Axes]:
+def _call(whole: Callable[..., Any], partition: Callable[..., Any], rule: str, *arguments: Any) -> Any:
+    function = by_rule(whole, partition, rule)
+    return jax.custom_batching.sequential_vmap(lambda *arrays: function(*arrays))(*arguments)
+
+
+def split_of(mesh: Any, x: Any) -> list[Axes]:
     """The mesh axes along each axis of `x`. An uneven split is dropped: XLA would pad it with anything."""
     spec = [*getattr(x.sharding, "spec", ()), *[None] * x.ndim]
     split = [() if axes is None else axes if isinstance(axes, tuple) else (axes,) for axes in spec[: x.ndim]]
-    return [axes if size % _count(mesh, axes) == 0 else () for axes, size in zip(split, x.shape, strict=True)]
+    return [axes if size % device_count(mesh, axes) == 0 else () for axes, size in zip(split, x.shape, strict=True)]
 
 
-def _count(mesh: Any, axes: Axes) -> int:
+def device_count(mesh: Any, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from fpmix import ops
-from fpmix._ops import adam, scaling
-from fpmix_kernels.backend import Work
+from fpmix._ops import adam, fp8, scaling
+from fpmix_kernels.backend import Work, request_for
 from fpmix_kernels.known_answers.case import Arrays, Case, Probe
 from fpmix_kernels.moments import Item, Verdict
 
@@ -55,7 +55,7 @@ def _product(work: Work, a: jax.Array, b: jax.Array, backend: str) -> list[jax.A
         ops.quantize(x, format, block=block, backend=casts)
         for x, format, block in zip((a, b), work.formats, work.blocks, strict=True)
     )
-    return [ops.matmul_nt(left, right, dtype=jnp.dtype(work.dtype), backend=backend)]
+    return [fp8.Kernels(request_for(backend)).matmul_nt(left, right, jnp.dtype(work.dtype), work.fast_accumulation)]
 
 
 def _adam(items: Sequence[Item], verdict: Verdict, seed: int, backend: str) -> Any:

@@ -1,18 +1,22 @@
 """`unscale` and `update_scale` for JAX."""
 
+import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fpmix._ops import native, partitioned
+from fpmix._ops import ffi, partitioned
 from fpmix._ops.leaves import Leaves, result_dtype
+from fpmix._ops.native import Target
+from fpmix._ops.primitive import Batch, Function, Operation, mapped
+from fpmix._ops.varying import varying_axes
 from fpmix_kernels import abi, scale_rule
-from fpmix_kernels.backend import Work
+from fpmix_kernels.backend import Request, Work, choose, request_for
 from fpmix_kernels.portable import scaling as portable
 from fpmix_kernels.scale_rule import COUNTERS, STATE_DTYPES, ScalerState, ScaleRule
 
@@ -35,14 +39,14 @@ def unscale(
     scale_rule.check_add_scale(add_to, add_scale)
     leaves = Leaves(grads)
     addends = None if add_to is None else leaves.addends(add_to)
-    run = _kernel(backend, leaves.arrays, write=True)
+    request = request_for(backend)
 
     results = list(leaves.arrays)
     flags, norms = [], []
-    # A native call types all its results alike, so leaves that vary over different axes go apart.
-    for members in group_by_axes(leaves.arrays, native.varying_axes).values():
-        chosen = None if addends is None else [addends[i] for i in members]
-        arrays, found_inf, norm = run([leaves.arrays[i] for i in members], chosen, *scaling_args)
+    # An operation types all its results alike, so leaves that vary over different axes go apart.
+    for members in group_by_axes(leaves.arrays, varying_axes).values():
+        inputs = [leaves.arrays[i] for i in members] + ([] if addends is None else [addends[i] for i in members])
+        found_inf, norm, *arrays = _Unscale(request, len(members), writes=True)(*scaling_args, *inputs)
         for i, array in zip(members, arrays, strict=True):
             results[i] = array
         flags.append(found_inf)
@@ -52,7 +56,8 @@ def unscale(
 
 def measure(arrays: Arrays, scale: jax.Array, backend: str | None = None) -> tuple[jax.Array, jax.Array]:
     """The overflow flag and norm that `unscale` would give, for one read and no write."""
-    return _kernel(backend, arrays, write=False)(arrays, None, scale, jnp.float32(1))[1:]
+    found_inf, norm = _Unscale(request_for(backend), len(arrays), writes=False)(scale, jnp.float32(1), *arrays)
+    return found_inf, norm
 
 
 def group_by_axes(arrays: Arrays, axes_of: Callable[[jax.Array], frozenset[Any]]) -> dict[Any, list[int]]:
@@ -69,12 +74,9 @@ def update_scale(state: ScalerState, found_inf: Any, rule: ScaleRule, *, backend
     scale_rule.check_state(state)
     state = ScalerState(*map(_as_scalar, state._fields, state, STATE_DTYPES))
     found_inf = _as_scalar("found_inf", found_inf, "bool")
-    if native.choose(backend, Work("update_scale")).name == "portable":
-        return portable.update_scale(jnp, state, found_inf, **arguments)
-    inputs = jax.lax.stop_gradient(state.loss_scale), jnp.stack([getattr(state, name) for name in COUNTERS])
-    attributes = {k: np.float64(v) if isinstance(v, float) else np.int64(v) for k, v in arguments.items()}
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
-    scale, counters = native.call("update_scale", results, aliases={0: 0, 1: 1})(*inputs, found_inf, **attributes)
+    counters = jnp.stack([getattr(state, name) for name in COUNTERS])
+    update = _UpdateScale(request_for(backend), tuple(arguments.items()))
+    scale, counters = update(jax.lax.stop_gradient(state.loss_scale), counters, found_inf)
     return state._replace(loss_scale=scale, found_inf=found_inf, **dict(zip(COUNTERS, counters, strict=True)))
 
 
@@ -88,12 +90,63 @@ def _as_scale(name: str, value: Any) -> jax.Array:
     return _as_scalar(name, value if isinstance(value, jax.Array) else scale_rule.as_divisor(name, value), "float32")
 
 
-def _kernel(backend: str | None, arrays: Arrays, write: bool) -> Callable[..., Unscaled]:
-    per_shard = partitioned.applies(arrays)
-    name = native.choose(backend, Work("unscale" if write else "measure"), per_shard=per_shard).name
-    if name == "pallas" and any(x.dtype == jnp.float64 for x in arrays):
-        native.choose(backend, obstacle="it takes no float64")
-    return functools.partial(_portable, write) if name == "portable" else functools.partial(_fused, name, write)
+@dataclasses.dataclass(frozen=True)
+class _UpdateScale(Operation):
+    """Takes the scale, the counters and the overflow flag, and returns the first two."""
+
+    request: Request
+    rule: tuple[tuple[str, Any], ...]
+
+    def portable(self, scale: Any, counters: Any, found_inf: Any) -> Arrays:
+        by_name = dict(zip(COUNTERS, counters, strict=True))
+        state = ScalerState(loss_scale=scale, found_inf=found_inf, grad_norm=None, **by_name)
+        state = portable.update_scale(jnp, state, found_inf, **dict(self.rule))
+        return [state.loss_scale, jnp.stack([getattr(state, name) for name in COUNTERS])]
+
+    def outline(self, scale: Any, counters: Any, found_inf: Any) -> Arrays:
+        return [scale, counters]
+
+    def compiled_for(self, target: Target, batch: Batch) -> Function:
+        def native(scale: Any, counters: Any, found_inf: Any) -> Arrays:
+            attributes = {k: np.float64(v) if isinstance(v, float) else np.int64(v) for k, v in self.rule}
+            results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (scale, counters)]
+            call = ffi.call(target.platform, "update_scale", results, aliases={0: 0, 1: 1})
+            return call(scale, counters, found_inf, **attributes)
+
+        is_native = target.choose(self.request, Work("update_scale")).name == "native"
+        return mapped(native if is_native else self.portable, batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unscale(Operation):
+    """Takes both scales, `count` gradients and perhaps their addends. Returns the flag, the norm and any results."""
+
+    request: Request
+    count: int
+    writes: bool
+
+    def portable(self, *arrays: Any) -> Arrays:
+        return self._with(functools.partial(_portable, self.writes), *arrays)
+
+    def outline(self, scale: Any, _: Any, *arrays: Any) -> Arrays:
+        grads = arrays[: self.count] if self.writes else ()
+        return [scale > 0, scale, *(grad.astype(result_dtype(grad)) for grad in grads)]
+
+    def compiled_for(self, target: Target, batch: Batch) -> Function:
+        name = target.choose(self.request, Work("unscale" if self.writes else "measure"), has_rule=True).name
+        if name == "portable":
+            return mapped(self.portable, batch)
+        kernel: Callable[..., Unscaled] = functools.partial(_native, target.platform, self.writes)
+        if name == "pallas":
+            kernel = functools.partial(_pallas, target.platform, self.request)
+        if target.follows_rules:
+            kernel = functools.partial(partitioned.unscale, kernel, self.writes)
+        return mapped(functools.partial(self._with, kernel), batch)
+
+    def _with(self, kernel: Callable[..., Unscaled], scale: Any, add_scale: Any, *arrays: Any) -> Arrays:
+        grads, add_to = list(arrays[: self.count]), list(arrays[self.count :])
+        results, found_inf, norm = kernel(grads, add_to or None, scale, add_scale)
+        return [found_inf, norm, *results]
 
 
 def _portable(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add_scale: Any) -> Unscaled:
@@ -101,19 +154,15 @@ def _portable(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add
     return results if write else [], *portable.measure(jnp, results, scale)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _fused(backend: str, write: bool, *arguments: Any) -> Unscaled:
-    if backend == "native":
-        kernel = functools.partial(_native, write)
-        return (
-            partitioned.unscale(kernel, write, *arguments) if partitioned.applies(arguments[0]) else kernel(*arguments)
-        )
+def _pallas(platform: str, request: Request, grads: Arrays, *others: Any) -> Unscaled:
     from fpmix_kernels.pallas.unscale import unscale
 
-    return unscale(*arguments, interpret=native.pallas_interpreter())
+    if any(x.dtype == jnp.float64 for x in grads):
+        choose(request, platform, obstacle="it takes no float64")
+    return unscale(grads, *others, interpret=platform == "cpu")
 
 
-def _native(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add_scale: Any) -> Unscaled:
+def _native(platform: str, write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add_scale: Any) -> Unscaled:
     results = [jax.ShapeDtypeStruct(g.shape, result_dtype(g)) for g in grads] if write else []
     # A result takes over its addend's buffer or else its gradient's, so donation makes it in place.
     aliases = {}
@@ -123,11 +172,6 @@ def _native(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add_s
         elif grads[i].dtype == result.dtype:
             aliases[2 + i] = 2 + i
     scalars = [jax.ShapeDtypeStruct((), jnp.bool), jax.ShapeDtypeStruct((), jnp.float32)]
-    call = native.call("unscale", scalars + results, workspace=abi.NORM_WORKSPACE, aliases=aliases)
+    call = ffi.call(platform, "unscale", scalars + results, workspace=abi.NORM_WORKSPACE, aliases=aliases)
     found_inf, norm, *arrays = call(scale, add_scale, *grads, *(add_to or ()), count=np.int64(len(grads)))
     return arrays, found_inf, norm
-
-
-@_fused.defjvp
-def _fused_jvp(backend: str, write: bool, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Unscaled, Unscaled]:
-    return _fused(backend, write, *primals), jax.jvp(functools.partial(_portable, write), primals, tangents)[1]

@@ -45,7 +45,7 @@ def call(
         warned: What this model has warned of already; it is added to.
     """
     check_rules(policy.rules, [name for aliases in names for name in aliases])
-    inputs = tuple(Origin(tuple(n), w.size, True) for n, w in zip(names, weights, strict=True))
+    inputs = tuple(Origin(tuple(n), w.size, True, w.dtype.itemsize == 2) for n, w in zip(names, weights, strict=True))
     with recording(None):
         traced = Traced(lambda *stored: function(*(widened(jnp, w) for w in stored)), weights)
 

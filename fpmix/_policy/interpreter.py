@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from fpmix._policy import custom_rules, jaxprs, origins, products
+from fpmix._policy.shared_casts import SharedCasts
 from fpmix.config import Policy
 from fpmix.config.policy import policy_without_fp8
 from fpmix.config.weights import Origins
@@ -56,7 +57,7 @@ def narrowed(policy: Policy, function: Callable[..., Any], inputs: Origins, *arr
 def evaluate(policy: Policy, closed: Any, inputs: Origins, *arrays: Any) -> list[Any]:
     jaxpr = jaxprs.opened(closed)
     known = origins.trace(jaxpr, inputs)
-    values = jaxprs.Values(closed, arrays)
+    values, casts = jaxprs.Values(closed, arrays), SharedCasts(jaxpr)
     # Outside jit the values are real arrays, so each is dropped after its last use.
     last_use = {v: eqn for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, core.Var)}
     kept = {v for v in jaxpr.outvars if isinstance(v, core.Var)}
@@ -64,7 +65,8 @@ def evaluate(policy: Policy, closed: Any, inputs: Origins, *arrays: Any) -> list
         source = eqn.source_info
         name_stack = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=name_stack), eqn.ctx.manager:
-            results = _run(policy, eqn, origins.read(known, eqn.invars), values.read(eqn.invars))
+            results = _run(policy, eqn, origins.read(known, eqn.invars), values.read(eqn.invars), casts)
+        casts.move_past(eqn)
         values.update(zip(eqn.outvars, results, strict=True))
         for v in eqn.invars:
             if isinstance(v, core.Var) and last_use[v] is eqn and v not in kept:
@@ -72,7 +74,7 @@ def evaluate(policy: Policy, closed: Any, inputs: Origins, *arrays: Any) -> list
     return values.read(jaxpr.outvars)
 
 
-def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any]) -> Sequence[Any]:
+def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any], casts: SharedCasts) -> Sequence[Any]:
     name, observer = eqn.primitive.name, _observer.get()
     if observer and products.is_decided(eqn):
         raise ValueError("part of this model is wrapped already, so it would not run in float32. Audit the plain one.")
@@ -80,7 +82,7 @@ def _run(policy: Policy, eqn: core.JaxprEqn, operands: Origins, arrays: list[Any
         verdict = products.judge(policy, eqn, operands)
         if verdict.left_because:
             return jaxprs.bind(eqn, eqn.params, *arrays)
-        return [(observer or products.run)(eqn, verdict, *arrays)]
+        return [observer(eqn, verdict, *arrays) if observer else products.run(eqn, verdict, casts, *arrays)]
     bodies = jaxprs.bodies(eqn) if jaxprs.holds_products(eqn) and not products.is_fp8(eqn) else None
     if bodies is None:
         return jaxprs.bind(eqn, eqn.params, *arrays)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from fpmix._ops import dot, fp8
+from fpmix._policy.shared_casts import SharedCasts
 from fpmix.config import Policy, Recipe
 from fpmix.config.policy import Decision, decide
 from fpmix.config.precision import DTYPE_NAMES
@@ -21,6 +22,8 @@ class Verdict(NamedTuple):
     """Which operand is the weight."""
     path: str | None
     decision: Decision
+    is_stored_in_half: bool
+    """Whether the weight's gradient will end up in 16 bits."""
     left_because: str | None = None
     """Why the product runs as written, if it does."""
     by_request: bool = True
@@ -39,7 +42,9 @@ def is_decided(eqn: core.JaxprEqn) -> bool:
 def judge(policy: Policy, eqn: core.JaxprEqn, operands: Origins) -> Verdict:
     weight, names = weight_of(operands[:2])
     suits_fp8 = eqn.primitive.name == "dot_general" and not builds_a_weight(operands[:2])
-    verdict = Verdict(weight, names[0] if names else None, decide(policy, names, suits_fp8))
+    origin = None if weight is None else operands[weight]
+    decision = decide(policy, names, suits_fp8)
+    verdict = Verdict(weight, names[0] if names else None, decision, origin is not None and origin.is_half)
     if is_fp8(eqn):
         return verdict._replace(left_because="it has an FP8 recipe of its own")
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
@@ -62,21 +67,42 @@ def judge(policy: Policy, eqn: core.JaxprEqn, operands: Origins) -> Verdict:
     return verdict
 
 
-def run(eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
+def run(eqn: core.JaxprEqn, verdict: Verdict, casts: SharedCasts, lhs: Any, rhs: Any) -> jax.Array:
     """The product in its decided precision, with the type that it had."""
     aval: Any = eqn.outvars[0].aval
     compute, written = verdict.decision.compute, aval.dtype
     if isinstance(compute, Recipe):
-        dimensions, weight = eqn.params["dimension_numbers"], int(verdict.weight != 0)
+        operands, weight = [jnp.asarray(lhs), jnp.asarray(rhs)], int(verdict.weight != 0)
+        options: dict[str, Any] = {
+            "sharding": aval.sharding,
+            "written": _written_in_fp8(operands[1 - weight].dtype, operands[weight].dtype, written, verdict),
+            "casts": casts.of(eqn, 1 - weight),
+        }
         with jax.named_scope(_DECIDED):
-            return dot.contract(
-                jnp.asarray(lhs), jnp.asarray(rhs), dimensions, weight, compute, written, None, aval.sharding
-            )
+            if casts.holds_bf16(eqn, 1 - weight):
+                operands[1 - weight] = operands[1 - weight].astype(jnp.bfloat16)
+            lhs, rhs = operands
+            return dot.contract(lhs, rhs, eqn.params["dimension_numbers"], weight, compute, written, **options)
     dtype = jnp.dtype(DTYPE_NAMES[compute])
+    if (dtype, written) == (jnp.bfloat16, jnp.float32):
+        casts.note_bf16_result(eqn)
     with jax.named_scope(_DECIDED):
-        operands = (_rounded(jnp.asarray(x), dtype).astype(dtype) for x in (lhs, rhs))
-        result = eqn.primitive.bind(*operands, **{**eqn.params, "preferred_element_type": dtype})
+        narrow = (_rounded(jnp.asarray(x), dtype).astype(dtype) for x in (lhs, rhs))
+        result = eqn.primitive.bind(*narrow, **{**eqn.params, "preferred_element_type": dtype})
         return _rounded(result.astype(written), dtype)
+
+
+def _written_in_fp8(x: Any, w: Any, y: Any, verdict: Verdict) -> dot.Dtypes:
+    """bfloat16 in place of float32: it is half the traffic, and far finer than the operands.
+
+    A float32 weight's gradient stays so, as does a float32 result that the model asks of two half operands.
+    """
+
+    def narrowed(dtype: Any) -> Any:
+        return jnp.dtype(jnp.bfloat16) if dtype == jnp.float32 else dtype
+
+    asks_for_more = max(x.itemsize, w.itemsize) < y.itemsize
+    return dot.Dtypes(y if asks_for_more else narrowed(y), narrowed(x), narrowed(w) if verdict.is_stored_in_half else w)
 
 
 def _rounded(x: jax.Array, dtype: Any) -> jax.Array:

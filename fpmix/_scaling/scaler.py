@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from fpmix._ops import native, partitioned
 from fpmix._ops import scaling as ops
 from fpmix._ops.leaves import Leaves
-from fpmix._ops.native import varying_axes
+from fpmix._ops.varying import varying_axes
 from fpmix_kernels.portable import scaling as portable
 from fpmix_kernels.scale_rule import ScalerState, ScaleRule
 

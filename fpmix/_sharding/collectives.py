@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from fpmix import _trees, ops
-from fpmix._ops.native import varying_alike, varying_axes
+from fpmix._ops.varying import varying_alike, varying_axes
 from fpmix._scaling import handoff
 from fpmix_kernels import wire
 

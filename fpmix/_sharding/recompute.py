@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from fpmix._ops.matmul import Matmul
 from fpmix._policy import jaxprs
 from fpmix._policy.interpreter import Traced
 
@@ -100,7 +101,7 @@ def _result(operation: Callable[..., Any], operands: Sequence[Any], position: in
 
 def _is_saveable(sizes: set[int], primitive: Any, *inputs: Any, **params: Any) -> bool:
     """A checkpoint's policy sees only shapes. An activation that has a weight's size is computed again too."""
-    if primitive.name in jaxprs.PRODUCTS + jaxprs.OTHER_PRODUCTS or "matmul" in params.get("target_name", ""):
+    if primitive.name in jaxprs.PRODUCTS + jaxprs.OTHER_PRODUCTS or isinstance(params.get("operation"), Matmul):
         return True
     # On the wire and in tiles, a weight is a little larger than itself.
     largest = max((math.prod(x.shape) for x in inputs), default=0)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fpmix_kernels.backend import Choice, Work
-from fpmix_kernels.formats import Block, as_format
+from fpmix_kernels.formats import Block, as_format, has_scales_along_rows
 from fpmix_kernels.linear import Plan, products
 
 # The tiles of activations and gradients, the tiles of weights, and the gradients' format.
@@ -25,24 +25,61 @@ class Recipe:
         name: "tensorwise", "rowwise", "blockwise" or "mxfp8".
         grad_format: The output gradient's format. The default is "e5m2" for tensorwise, else "e4m3".
         fp8_weight_grad: If false, the weight's gradient is a bfloat16 product.
+        fast_accumulation: Lets a GPU's tensor cores keep the forward product's running sums in fewer bits than
+            float32, which is faster. The default is true for tensorwise and rowwise; the others cannot.
     """
 
     name: str
     grad_format: str
     fp8_weight_grad: bool
+    fast_accumulation: bool
 
-    def __init__(self, name: str, *, grad_format: str | None = None, fp8_weight_grad: bool = True) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        grad_format: str | None = None,
+        fp8_weight_grad: bool = True,
+        fast_accumulation: bool | None = None,
+    ) -> None:
         if not isinstance(name, str) or name not in RECIPES:
             raise ValueError(f"{name!r} is not a recipe. Choose from: {', '.join(map(repr, RECIPES))}.")
-        if not isinstance(fp8_weight_grad, bool):
-            raise TypeError(f"fp8_weight_grad must be True or False, not {fp8_weight_grad!r}.")
-        grad_format = RECIPES[name][2] if grad_format is None else as_format("grad_format", grad_format)
-        for field, value in (("name", name), ("grad_format", grad_format), ("fp8_weight_grad", fp8_weight_grad)):
-            object.__setattr__(self, field, value)
+        if fast_accumulation is None:
+            fast_accumulation = _can_accumulate_fast(name)
+        for argument, value in (("fp8_weight_grad", fp8_weight_grad), ("fast_accumulation", fast_accumulation)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{argument} must be True or False, not {value!r}.")
+        if fast_accumulation and not _can_accumulate_fast(name):
+            raise ValueError(
+                f"{name} scales its sums as it goes, so it has no fast accumulation. "
+                "Leave out fast_accumulation=True, or use 'tensorwise' or 'rowwise'."
+            )
+        fields = {
+            "name": name,
+            "grad_format": RECIPES[name][2] if grad_format is None else as_format("grad_format", grad_format),
+            "fp8_weight_grad": fp8_weight_grad,
+            "fast_accumulation": fast_accumulation,
+        }
+        for field, setting in fields.items():
+            object.__setattr__(self, field, setting)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A pickle that lacks a field gets its default."""
+        Recipe.__init__(self, **fields)
 
     def __str__(self) -> str:
-        varied = [] if self.grad_format == RECIPES[self.name][2] else [f"{self.grad_format} dy"]
-        return ", ".join([f"fp8:{self.name}", *varied, *([] if self.fp8_weight_grad else ["bf16 dw"])])
+        words = [f"fp8:{self.name}"]
+        if self.grad_format != RECIPES[self.name][2]:
+            words.append(f"{self.grad_format} dy")
+        if not self.fp8_weight_grad:
+            words.append("bf16 dw")
+        if self.fast_accumulation != _can_accumulate_fast(self.name):
+            words.append("no fast accumulation")
+        return ", ".join(words)
+
+
+def _can_accumulate_fast(name: str) -> bool:
+    return not has_scales_along_rows(RECIPES[name][0])
 
 
 def names_a_recipe(value: Any) -> bool:
@@ -60,7 +97,7 @@ def as_recipe(value: Any) -> Recipe:
 
 def plan_of(recipe: Recipe) -> Plan:
     block, weight_block, _ = RECIPES[recipe.name]
-    return Plan(block, weight_block, recipe.grad_format, recipe.fp8_weight_grad)
+    return Plan(block, weight_block, recipe.grad_format, recipe.fp8_weight_grad, recipe.fast_accumulation)
 
 
 def choice_for(recipe: Recipe, choose: Callable[[Work], Choice]) -> Choice:

@@ -17,6 +17,8 @@ class Origin(NamedTuple):
     """The element count of its largest parameter, whose names come first."""
     pure: bool
     """False if data had a hand in it, as in a masked weight or an expert picked by index."""
+    is_half: bool = False
+    """Whether all its parameters are known to be stored in 16 bits."""
 
 
 CONSTANT = Origin((), 0, True)
@@ -39,16 +41,17 @@ def of_result(kind: Kind, operands: Sequence[Origin | None], shape: Sequence[int
         return None if has_data else CONSTANT
     names = tuple(dict.fromkeys([name for weight in weights for name in weight.names]))
     size, pure = weights[0].size, all(weight.pure for weight in weights)
+    is_half = all(weight.is_half for weight in weights)
     if kind is Kind.PRODUCT:
         # The product of two weights, as in LoRA, may be used as a weight in turn.
-        return Origin(names, size, True) if len(weights) > 1 and pure and not has_data else None
+        return Origin(names, size, True, is_half) if len(weights) > 1 and pure and not has_data else None
     if not has_data:
-        return Origin(names, size, pure)
+        return Origin(names, size, pure, is_half)
     if kind is Kind.INDEXING and operands[0] is not None:
-        return Origin(names, size, False)
+        return Origin(names, size, False, is_half)
     # A weight times a mask has the weight's size. An activation times a gain has not.
     if kind is Kind.MASKING and pure and len(shape) > 1 and math.prod(shape) <= size:
-        return Origin(names, size, False)
+        return Origin(names, size, False, is_half)
     return None
 
 

@@ -31,7 +31,7 @@ def contract(
     lhs: Tensor, rhs: Tensor, dimensions: Any, weight: int, recipe: Recipe, dtype: Any, backend: str | None = None
 ) -> Tensor:
     """JAX's `dot_general` in FP8, where operand number `weight` is the weight."""
-    kernels, plan = Kernels(backend, only_products=True), plan_of(recipe)
+    kernels, plan = Kernels(backend, in_a_layer=True), plan_of(recipe)
 
     def multiply(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
         if x.ndim == 3:
@@ -43,7 +43,8 @@ def contract(
             w, flipped = w.T, not flipped
         # Under torch.compile, torch 2.11 takes `is_exporting()` itself to be true.
         if torch.compiler._is_exporting_flag:
-            y, _ = linear.forward(kernels, plan, x.detach(), w.detach(), flipped, (False, False), dtype)
+            cast = linear.cast_input(kernels, plan, x.detach(), wants_dw=False)
+            y, _ = linear.forward(kernels, plan, cast, w.detach(), flipped, False, dtype)
             return _without_gradients(y, x, w)
         return _Product.apply(x, w, kernels, plan, flipped, (_wants_grad(x), _wants_grad(w)), dtype)[0]
 
@@ -55,13 +56,15 @@ def _wants_grad(x: Tensor) -> bool:
 
 
 class _Product(torch.autograd.Function):
-    """Returns the product, an anchor for `_FirstOrderOnly`, and the four arrays that backward needs."""
+    """Returns the product, an anchor for `_FirstOrderOnly`, and the arrays that backward needs."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(x: Tensor, w: Tensor, kernels: Kernels, plan: Any, flipped: bool, wanted: Any, dtype: Any) -> Any:
-        y, saved = linear.forward(kernels, plan, x, w, flipped, wanted, dtype)
+        wants_dx, wants_dw = wanted
+        cast = linear.cast_input(kernels, plan, x, wants_dw)
+        y, saved = linear.forward(kernels, plan, cast, w, flipped, wants_dx, dtype)
         if torch.compiler.is_compiling():
             # torch 2.11 silently gives zero gradients if an earlier step here made this very tensor,
             # as it did when `.to(dtype)` had nothing to do, or an operation worked in place.

@@ -100,35 +100,48 @@ class Kernels(NamedTuple):
     """The operations, for arguments that have been checked. Each chooses its own back end."""
 
     requested: str | None
-    only_products: bool = False
-    """Lets the casts take the default, if "pallas" is requested."""
+    in_a_layer: bool = False
+    """Whether the casts only feed the products. They then take the default back end if "pallas" is requested."""
 
     def _casts_natively(self, x: Tensor) -> bool:
-        requested = None if self.only_products and self.requested == "pallas" else self.requested
+        requested = None if self.in_a_layer and self.requested == "pallas" else self.requested
         return native.chosen(requested, x.device, Work("quantize")) == "native"
 
     def quantize(
         self, x: Tensor, format: str, block: Block, straight: bool, transposed: bool, scale: Tensor | None = None
     ) -> tuple[Any, Any]:
         if not (self._casts_natively(x) and (straight or transposed)):
-            first = portable.quantize(xp, x, format, block, scale) if straight else None
-            return first, portable.quantize(xp, x.mT, format, block, None) if transposed else None
+            return portable.quantize_sides(xp, x, format, block, scale, straight, transposed)
         dtype = getattr(torch, FORMATS[format].dtype_name)
-        flat = native_fp8.quantize(x, scale, dtype, as_tile(block), straight, transposed)
-        first = QTensor(flat[0], flat[1], block) if straight else None
-        return first, QTensor(flat[-2], flat[-1], block) if transposed else None
+        lays_out = self.in_a_layer and formats.has_scales_along_rows(block) and native.uses_blas(x.device)
+        flat = native_fp8.quantize(x, scale, dtype, as_tile(block), straight, transposed, lays_out)
+        each = 3 if lays_out else 2
+        sides = [
+            formats.operand(flat[i], flat[i + 1], block, flat[i + 2] if lays_out else None)
+            for i in range(0, len(flat), each)
+        ]
+        return sides[0] if straight else None, sides[-1] if transposed else None
 
     def dequantize(self, q: QTensor, dtype: torch.dtype) -> Tensor:
         if self._casts_natively(q.data):
             return native_fp8.dequantize(q.data, q.scale, as_tile(q.block), dtype)
         return portable.dequantize(xp, q, dtype)
 
-    def matmul_nt(self, a: QTensor, b: QTensor, dtype: torch.dtype) -> Tensor:
-        if (name := native.chosen(self.requested, a.data.device, product_of(a, b, dtype))) != "portable":
-            multiply = pallas.matmul_nt if name == "pallas" else native_fp8.matmul_nt
-            return multiply(a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block), dtype)
+    def matmul_nt(self, a: QTensor, b: QTensor, dtype: torch.dtype, fast_accumulation: bool = False) -> Tensor:
+        name = native.chosen(self.requested, a.data.device, product_of(a, b, dtype, fast_accumulation))
+        operands = a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block)
+        if name == "native":
+            blas_scales = formats.blas_scale_of(a), formats.blas_scale_of(b)
+            return native_fp8.matmul_nt(*operands, dtype, fast_accumulation, *blas_scales)
+        if name == "pallas":
+            return pallas.matmul_nt(*operands, dtype)
+        if native.multiplies_bf16(a.data.device):
+            return self.bf16_matmul_nt(self.dequantize(a, torch.bfloat16), self.dequantize(b, torch.bfloat16), dtype)
         with without_autocast(a.data):
             return portable.matmul_nt(xp, a, b, dtype)
+
+    def input_gradient(self, dy: QTensor, w: QTensor, dtype: torch.dtype) -> Tensor:
+        return self.matmul_nt(dy, w, dtype)
 
     def to_bf16(self, x: Tensor) -> Tensor:
         # A copy, because a function cannot both return its input and save it.
@@ -136,7 +149,9 @@ class Kernels(NamedTuple):
 
     def bf16_matmul_nt(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         with without_autocast(a):
-            return (torch.mm(a, b.T, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float().T).to(dtype)
+            if native.multiplies_bf16(a.device):
+                return torch.mm(a, b.T, out_dtype=torch.float32).to(dtype)
+            return (a.float() @ b.float().T).to(dtype)
 
 
 def without_autocast(like: Tensor) -> Any:

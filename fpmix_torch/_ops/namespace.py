@@ -44,8 +44,8 @@ def astype(x: Tensor, to: dtype) -> Tensor:
     return x.to(to)
 
 
-def pad(x: Tensor, widths: list[tuple[int, int]]) -> Tensor:
-    return constant_pad_nd(x, [width for pair in reversed(widths) for width in pair])
+def pad(x: Tensor, widths: list[tuple[int, int]], constant_values: float = 0) -> Tensor:
+    return constant_pad_nd(x, [width for pair in reversed(widths) for width in pair], constant_values)
 
 
 def permute_dims(x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -23,12 +23,25 @@ def choose(requested: str | None, device: torch.device, work: Work, obstacle: st
 
 def chosen(requested: str | None, device: torch.device, work: Work, obstacle: str | None = None) -> str:
     """The back end's name. Under torch.compile it is chosen once, while tracing."""
-    return _chosen(requested, device, obstacle, work.operation, work.blocks, work.formats, work.dtype)
+    return _chosen(
+        requested, device, obstacle, work.operation, work.blocks, work.formats, work.dtype, work.fast_accumulation
+    )
 
 
 @torch.compiler.assume_constant_result
 def _chosen(requested: str | None, device: torch.device, obstacle: str | None, *work: Any) -> str:
     return choose(requested, device, Work(*work), obstacle).name
+
+
+@torch.compiler.assume_constant_result
+def uses_blas(device: torch.device) -> bool:
+    return library.uses_blas(device.type)
+
+
+@torch.compiler.assume_constant_result
+def multiplies_bf16(device: torch.device) -> bool:
+    """Whether torch can sum a product of bfloat16 matrices in float32 there. GPUs before the A100 cannot."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _trial(device: torch.device, name: str, work: Work) -> backend.Obstacle | None:

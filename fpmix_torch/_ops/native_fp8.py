@@ -14,10 +14,11 @@ from fpmix_torch._ops.native import TYPES
 Tile = Sequence[int]
 
 
-def _described(data: Tensor, scale: Tensor, tile: Tile) -> Any:
-    """The caller keeps both tensors alive, and has made them contiguous."""
+def _described(data: Tensor, scale: Tensor, tile: Tile, blas_scale: Tensor | None = None) -> Any:
+    """The caller keeps the tensors alive, and has made them contiguous."""
     q = formats.QTensor(data, scale, formats.as_block_of_tile(tile))
-    return ctypes.pointer(formats.described(q, data.data_ptr(), scale.data_ptr()))
+    laid_out = None if blas_scale is None else blas_scale.data_ptr()
+    return ctypes.pointer(formats.described(q, data.data_ptr(), scale.data_ptr(), laid_out))
 
 
 def measure(tensors: Sequence[formats.QTensor], scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,21 +30,30 @@ def measure(tensors: Sequence[formats.QTensor], scale: Tensor) -> tuple[Tensor, 
     return found_inf, norm
 
 
-def _quantized(x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: bool, transposed: bool) -> list[Tensor]:
-    """Room for the data and the scales: straight, transposed, or both in turn."""
-    block = formats.as_block_of_tile(tile)
-    shapes = ([x.shape] if straight else []) + ([formats.transposed_shape(x.shape)] if transposed else [])
-    return [
-        x.new_empty(shape, dtype=kind)
-        for data in shapes
-        for shape, kind in ((data, dtype), (formats.grid_shape(data, block), torch.float32))
+def _quantized(
+    x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: bool, transposed: bool, lays_out: bool = False
+) -> list[Tensor]:
+    """Room for the codes, the scales and, if it `lays_out`, cuBLASLt's scales: straight, transposed, or both."""
+    block, results = formats.as_block_of_tile(tile), []
+    for shape in ([x.shape] if straight else []) + ([formats.transposed_shape(x.shape)] if transposed else []):
+        results.append(x.new_empty(shape, dtype=dtype))
+        results.append(x.new_empty(formats.grid_shape(shape, block), dtype=torch.float32))
+        if lays_out:
+            layout, kind = formats.blas_scale_layout(shape, block)
+            results.append(x.new_empty(layout, dtype=getattr(torch, kind)))
+    return results
+
+
+def _quantize(
+    x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: bool, transposed: bool, lays_out: bool = False
+) -> list[Tensor]:
+    results = _quantized(x, given, dtype, tile, straight, transposed, lays_out)
+    each = 3 if lays_out else 2
+    sides = [
+        _described(results[i], results[i + 1], tile, results[i + 2] if lays_out else None)
+        for i in range(0, len(results), each)
     ]
-
-
-def _quantize(x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: bool, transposed: bool) -> list[Tensor]:
-    results = _quantized(x, given, dtype, tile, straight, transposed)
-    first = _described(results[0], results[1], tile) if straight else None
-    second = _described(results[-2], results[-1], tile) if transposed else None
+    first, second = sides[0] if straight else None, sides[-1] if transposed else None
     if given is None and x.ndim > 1 and not x.is_contiguous() and x.mT.is_contiguous():
         x, first, second = x.mT, second, first
     x, given = x.contiguous(), None if given is None else given.contiguous()
@@ -62,33 +72,54 @@ def _dequantize(data: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) -> 
     return out
 
 
-def multiplied(a: Tensor, _: Tensor, __: Tile, b: Tensor, ___: Tensor, ____: Tile, dtype: torch.dtype) -> Tensor:
+def multiplied(
+    a: Tensor, a_scale: Tensor, a_tile: Tile, b: Tensor, b_scale: Tensor, b_tile: Tile, dtype: torch.dtype, *_: Any
+) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
 
 
 def _matmul_nt(
-    a: Tensor, a_scale: Tensor, a_tile: Tile, b: Tensor, b_scale: Tensor, b_tile: Tile, dtype: torch.dtype
+    a: Tensor,
+    a_scale: Tensor,
+    a_tile: Tile,
+    b: Tensor,
+    b_scale: Tensor,
+    b_tile: Tile,
+    dtype: torch.dtype,
+    fast_accumulation: bool = False,
+    a_blas_scale: Tensor | None = None,
+    b_blas_scale: Tensor | None = None,
 ) -> Tensor:
-    a, a_scale, b, b_scale = (x.contiguous() for x in (a, a_scale, b, b_scale))
-    # cuBLASLt wants 16 bytes.
-    a, a_scale, b, b_scale = (x.clone() if x.data_ptr() % 16 else x for x in (a, a_scale, b, b_scale))
+    a, a_scale, b, b_scale = map(_aligned, (a, a_scale, b, b_scale))
+    a_blas_scale, b_blas_scale = (None if x is None else _aligned(x) for x in (a_blas_scale, b_blas_scale))
     out = multiplied(a, a_scale, a_tile, b, b_scale, b_tile, dtype)
-    operands = _described(a, a_scale, a_tile), _described(b, b_scale, b_tile)
+    operands = _described(a, a_scale, a_tile, a_blas_scale), _described(b, b_scale, b_tile, b_blas_scale)
     workspace = library.matmul_workspace(a.device.type, operands[0][0], operands[1][0], TYPES[dtype])
-    native.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], 0, workspace=workspace)
+    flags = abi.FAST_ACCUMULATION if fast_accumulation else 0
+    native.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], flags, workspace=workspace)
     return out
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """Contiguous, and on the 16 bytes that cuBLASLt wants."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
+# Exported programs name these operators, so an argument that is added needs a default.
 quantize = native.define(
-    "quantize(Tensor x, Tensor? given, ScalarType dtype, int[] tile, bool straight, bool transposed) -> Tensor[]",
+    "quantize(Tensor x, Tensor? given, ScalarType dtype, int[] tile, bool straight, bool transposed, "
+    "bool lays_out=False) -> Tensor[]",
     _quantize,
     _quantized,
 )
 dequantize = native.define(
     "dequantize(Tensor data, Tensor scale, int[] tile, ScalarType dtype) -> Tensor", _dequantize, _dequantized
 )
-MATMUL_NT = (
-    "matmul_nt(Tensor a, Tensor a_scale, int[] a_tile, Tensor b, Tensor b_scale, int[] b_tile, ScalarType dtype) "
-    "-> Tensor"
+OPERANDS = "Tensor a, Tensor a_scale, int[] a_tile, Tensor b, Tensor b_scale, int[] b_tile, ScalarType dtype"
+matmul_nt = native.define(
+    f"matmul_nt({OPERANDS}, bool fast_accumulation=False, Tensor? a_blas_scale=None, Tensor? b_blas_scale=None) "
+    "-> Tensor",
+    _matmul_nt,
+    multiplied,
 )
-matmul_nt = native.define(MATMUL_NT, _matmul_nt, multiplied)

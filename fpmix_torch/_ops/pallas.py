@@ -52,4 +52,4 @@ def _matmul_nt(
 
 
 unscale = native.define(f"pallas_{native_scaling.UNSCALE}", _unscale, native_scaling.unscaled_like)
-matmul_nt = native.define(f"pallas_{native_fp8.MATMUL_NT}", _matmul_nt, native_fp8.multiplied)
+matmul_nt = native.define(f"pallas_matmul_nt({native_fp8.OPERANDS}) -> Tensor", _matmul_nt, native_fp8.multiplied)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels.backend import Work
-from fpmix_kernels.formats import QTensor, dtype_name
+from fpmix_kernels.formats import QTensor, dtype_name, has_scales_along_rows
 from fpmix_kernels.known_answers.case import Arrays, Case, Probe
 from fpmix_kernels.moments import Item, Verdict
 from fpmix_torch import ops
@@ -55,11 +55,15 @@ def _to_numpy(x: Tensor) -> np.ndarray:
 
 def _product(work: Work, a: Tensor, b: Tensor, backend: str) -> list[Tensor]:
     casts = "portable" if backend == "pallas" else backend
-    left, right = (
-        ops.quantize(x, format, block=block, backend=casts)
-        for x, format, block in zip((a, b), work.formats, work.blocks, strict=True)
-    )
-    return [ops.matmul_nt(left, right, dtype=getattr(torch, work.dtype), backend=backend)]
+    operands = list(zip((a, b), work.formats, work.blocks, strict=True))
+    routes = [[ops.quantize(x, format, block=block, backend=casts) for x, format, block in operands]]
+    if backend == "native" and any(map(has_scales_along_rows, work.blocks)):
+        # A layer's casts lay their scales out for cuBLASLt themselves, both straight and transposed.
+        cast = fp8.Kernels(backend, in_a_layer=True).quantize
+        routes.append([cast(x, format, block, True, False)[0] for x, format, block in operands])
+        routes.append([cast(x.T.contiguous(), format, block, False, True)[1] for x, format, block in operands])
+    multiply, dtype = fp8.Kernels(backend).matmul_nt, getattr(torch, work.dtype)
+    return [multiply(left, right, dtype, work.fast_accumulation) for left, right in routes]
 
 
 def _adam(items: Sequence[Item], verdict: Verdict, seed: int, backend: str) -> Any:

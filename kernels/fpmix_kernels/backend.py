@@ -11,6 +11,17 @@ from fpmix_kernels.formats import Block, dtype_name, format_of
 
 BACKENDS = ("native", "portable", "pallas")
 
+# An NVIDIA GPU's compute capability.
+Capability = tuple[int, int]
+FIRST_WITH_FP8 = (8, 9)
+
+
+class Request(NamedTuple):
+    """The back end that a call names, if any, and the argument or variable that names it."""
+
+    name: str | None
+    source: str
+
 
 class Choice(NamedTuple):
     name: str
@@ -20,7 +31,7 @@ class Choice(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a call asks for. The rest is for `matmul_nt`: its operands' tiles and formats, and its result's type."""
+    """What a call asks for. The rest is for `matmul_nt`: its operands' tiles and formats, and how it is to sum."""
 
     operation: str = "unscale"
     blocks: tuple[Block, ...] = ()
@@ -29,10 +40,10 @@ class Work(NamedTuple):
     fast_accumulation: bool = False
 
 
-def product_of(a: Any, b: Any, dtype: Any) -> Work:
+def product_of(a: Any, b: Any, dtype: Any, fast_accumulation: bool = False) -> Work:
     """The work of multiplying two `QTensor`s."""
     blocks = tuple([None if q.block is None else tuple(q.block) for q in (a, b)])
-    return Work("matmul_nt", blocks, (format_of(a.data), format_of(b.data)), dtype_name(dtype))
+    return Work("matmul_nt", blocks, (format_of(a.data), format_of(b.data)), dtype_name(dtype), fast_accumulation)
 
 
 class Obstacle(NamedTuple):
@@ -46,8 +57,19 @@ def check_name(name: str | None, source: str = "backend") -> None:
         raise ValueError(f"{source}={name!r} is not a back end. Choose from: {', '.join(BACKENDS)}.")
 
 
+def request_for(backend: Request | str | None) -> Request:
+    """What the argument `backend=` asks for, or else the environment."""
+    if isinstance(backend, Request):
+        return backend
+    request = Request(backend, "backend")
+    if backend is None:
+        request = Request(os.environ.get("FPMIX_BACKEND") or None, "FPMIX_BACKEND")
+    check_name(*request)
+    return request
+
+
 def choose(
-    requested: str | None,
+    request: Request | str | None,
     device: str,
     work: Work = Work(),  # noqa: B008 (it is immutable)
     *,
@@ -60,16 +82,13 @@ def choose(
     The front end may know an `obstacle` that leaves only the portable back end, or a `drawback` that
     leaves the native one to those who ask for it. `trial` runs a back end's self-test on an accelerator.
     """
-    source = "backend"
-    if requested is None:
-        source, requested = "FPMIX_BACKEND", os.environ.get("FPMIX_BACKEND") or None
-    check_name(requested, source)
+    requested, source = request_for(request)
     if requested == "pallas" and source != "backend" and work.operation not in ("unscale", "matmul_nt"):
         requested = None
     if requested == "portable":
         return Choice("portable", f"{source} names it")
     if requested is None and drawback:
-        return Choice("portable", drawback)
+        return _fall_back(device, work, Obstacle(drawback))
 
     name = requested or "native"
     found = (
@@ -86,9 +105,28 @@ def choose(
         return Choice(name, f"{source} names it" if requested else f"the default on {device}")
     if requested:
         raise RuntimeError(f"{source}={name!r} cannot serve: {found.reason}. Or use 'portable'.")
-    if found.is_fault:
-        _warn_once(found.reason)
-    return Choice("portable", found.reason, tried and found.is_fault)
+    return _fall_back(device, work, found)._replace(failed_trial=tried and found.is_fault)
+
+
+def _fall_back(device: str, work: Work, obstacle: Obstacle) -> Choice:
+    if device in ("cuda", "rocm") and work.operation == "matmul_nt":
+        _warn_once(f"{obstacle.reason}. It multiplies FP8 operands in bf16, and is no faster than bf16")
+    elif obstacle.is_fault:
+        _warn_once(obstacle.reason)
+    return Choice("portable", obstacle.reason)
+
+
+def documented_obstacle(name: str, work: Work, capability: Capability | None) -> Obstacle | None:
+    """In place of the self-test, for a GPU that is compiled for but absent: what its maker says that it lacks."""
+    if work.operation != "matmul_nt" or capability is None:
+        return None
+    if name == "pallas":
+        return None if capability[0] == 9 else Obstacle("its product needs a Hopper GPU")
+    if (1, 32) in work.blocks:
+        is_supported = capability >= (10, 0)
+    else:
+        is_supported = capability[0] == 9 if any(work.blocks) else capability >= FIRST_WITH_FP8
+    return None if is_supported else Obstacle("cuBLASLt has no FP8 product for these scales on this device")
 
 
 def _native_obstacle(device: str) -> Obstacle | None:
@@ -111,9 +149,9 @@ def _pallas_obstacle(device: str, work: Work) -> Obstacle | None:
 
 
 @functools.cache
-def _warn_once(obstacle: str) -> None:
+def _warn_once(reason: str) -> None:
     warnings.warn(
-        f"fpmix is using its slower portable back end: {obstacle}. "
+        f"fpmix is using its slower portable back end: {reason}. "
         "Set FPMIX_BACKEND=portable to accept that and silence this warning.",
         stacklevel=2,
     )

@@ -41,6 +41,22 @@ class QTensor:
         return iter((self.data, self.scale, self.block))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class LaidOut(QTensor):
+    """A matrix on its way from a cast to cuBLASLt. It never reaches the user."""
+
+    blas_scale: Any = None
+    """The scales again, as cuBLASLt reads them."""
+
+
+def operand(data: Any, scale: Any, block: Block, blas_scale: Any) -> QTensor:
+    return QTensor(data, scale, block) if blas_scale is None else LaidOut(data, scale, block, blas_scale)
+
+
+def blas_scale_of(q: QTensor) -> Any:
+    return q.blas_scale if isinstance(q, LaidOut) else None
+
+
 def dtype_name(dtype: Any) -> str:
     """Of either framework's dtype, or scalar type."""
     return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
@@ -73,6 +89,11 @@ def as_tile(block: Block) -> tuple[int, int]:
     return (0, 0) if block is None else (block[0], max(block[1], 0))
 
 
+def has_scales_along_rows(block: Block) -> bool:
+    """Whether a row has several scales, which a product must then apply as it sums."""
+    return block is not None and block[1] != -1
+
+
 def as_block_of_tile(tile: Sequence[int]) -> Block:
     return (tile[0], tile[1] or -1) if tile[0] else None
 
@@ -83,9 +104,12 @@ def as_matrices(shape: Sequence[int]) -> tuple[int, int, int]:
     return math.prod(batch), rows, columns
 
 
-def described(q: QTensor, data: int | None = None, scale: int | None = None) -> abi.QTensor:
+def described(
+    q: QTensor, data: int | None = None, scale: int | None = None, blas_scale: int | None = None
+) -> abi.QTensor:
     """As the C ABI takes it, with its arrays at these addresses."""
-    return abi.QTensor(data, scale, FORMATS[format_of(q.data)].code, *as_matrices(q.data.shape), *as_tile(q.block))
+    code = FORMATS[format_of(q.data)].code
+    return abi.QTensor(data, scale, code, *as_matrices(q.data.shape), *as_tile(q.block), blas_scale)
 
 
 def transposed_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -98,6 +122,14 @@ def grid_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
         return ()
     tiles = (*[1] * len(shape), *block)[-len(shape) :]
     return tuple(1 if tile == -1 else (size + tile - 1) // tile for size, tile in zip(shape, tiles, strict=True))
+
+
+def blas_scale_layout(shape: Sequence[int], block: Block) -> tuple[tuple[int, ...], str]:
+    """The shape and dtype of a matrix's scales as cuBLASLt reads them, if it has scales along its rows."""
+    down, across = grid_shape(shape, (128, 128))
+    if block == (1, 32):
+        return (down, across, 32, 4, 4), "uint8"
+    return (across, down * 128) if block == (1, 128) else (down, (across + 3) // 4 * 4), "float32"
 
 
 def check_float(argument: str, dtype: Any) -> None:

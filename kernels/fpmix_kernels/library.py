@@ -42,6 +42,11 @@ def host() -> ctypes.CDLL:
     return library
 
 
+def uses_blas(device: str) -> bool:
+    """Whether that device's product is cuBLASLt's."""
+    return hasattr(load(device), "fpmix_open_blas")
+
+
 def matmul_workspace(device: str, a: Any, b: Any, out_type: int) -> int:
     """The bytes that a product of two `abi.QTensor`s needs."""
     measure = getattr(load(device), "fpmix_matmul_workspace", None)

@@ -1,9 +1,10 @@
 """The three FP8 products of a linear layer. Both frameworks run this, so both get the same bits."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from fpmix_kernels.backend import Work
-from fpmix_kernels.formats import Block, QTensor, check_float
+from fpmix_kernels.formats import Block, QTensor, blas_scale_of, check_float, operand
 
 
 class Plan(NamedTuple):
@@ -13,6 +14,7 @@ class Plan(NamedTuple):
     weight_block: Block
     grad_format: str
     fp8_weight_grad: bool
+    fast_accumulation: bool
 
 
 class Kernels(Protocol):
@@ -21,7 +23,10 @@ class Kernels(Protocol):
     def quantize(self, x: Any, format: str, block: Block, straight: bool, transposed: bool) -> tuple[Any, Any]:
         """The `QTensor` of `x` and that of its transpose, or `None` for one that is not wanted."""
 
-    def matmul_nt(self, a: QTensor, b: QTensor, dtype: Any) -> Any: ...
+    def matmul_nt(self, a: QTensor, b: QTensor, dtype: Any, fast_accumulation: bool = False) -> Any: ...
+
+    def input_gradient(self, dy: QTensor, w: QTensor, dtype: Any) -> Any:
+        """`matmul_nt`, for a framework that shards this product in its own way."""
 
     def to_bf16(self, x: Any) -> Any: ...
 
@@ -39,22 +44,32 @@ class Saved(NamedTuple):
 
 
 def as_arrays(saved: Saved) -> list[Any]:
-    """The data and scale of x, then of w. Those that are absent are `None`."""
-    return [array for q in saved for array in ((q.data, q.scale) if isinstance(q, QTensor) else (q, None))]
+    """The codes and both kinds of scales of x, then of w. Those that are absent are `None`."""
+    return [
+        array
+        for q in saved
+        for array in ((q.data, q.scale, blas_scale_of(q)) if isinstance(q, QTensor) else (q, None, None))
+    ]
 
 
-def from_arrays(plan: Plan, x: Any, x_scale: Any, w: Any, w_scale: Any) -> Saved:
+def from_arrays(plan: Plan, *arrays: Any) -> Saved:
+    x, x_scale, x_blas_scale, w, w_scale, w_blas_scale = arrays
     return Saved(
-        x if x_scale is None else QTensor(x, x_scale, plan.block),
-        None if w is None else QTensor(w, w_scale, plan.weight_block),
+        x if x_scale is None else operand(x, x_scale, plan.block, x_blas_scale),
+        None if w is None else operand(w, w_scale, plan.weight_block, w_blas_scale),
     )
 
 
 def products(plan: Plan, dtype: str) -> list[Work]:
     """The FP8 products of a layer whose input has this dtype: forward, then for each gradient."""
-    blocks, grad = (plan.block, plan.weight_block), plan.grad_format
-    works = [Work("matmul_nt", blocks, (format, "e4m3"), dtype) for format in ("e4m3", grad)]
-    return [*works, *[Work("matmul_nt", (plan.block,) * 2, ("e4m3", grad))] * plan.fp8_weight_grad]
+    blocks = plan.block, plan.weight_block
+    works = [
+        Work("matmul_nt", blocks, ("e4m3", "e4m3"), dtype, plan.fast_accumulation),
+        Work("matmul_nt", blocks, (plan.grad_format, "e4m3"), dtype),
+    ]
+    if plan.fp8_weight_grad:
+        works.append(Work("matmul_nt", (plan.block, plan.block), ("e4m3", plan.grad_format)))
+    return works
 
 
 def check(x: Any, w: Any) -> None:
@@ -67,29 +82,35 @@ def check(x: Any, w: Any) -> None:
         )
 
 
-def forward(
-    kernels: Kernels, plan: Plan, x: Any, w: Any, flipped: bool, wanted: tuple[bool, bool], dtype: Any
-) -> tuple[Any, Saved]:
-    """`x[M, K] · w[K, N]`. If `flipped`, `w` is stored as [N, K]. `wanted` names the gradients to come."""
-    wants_dx, wants_dw = wanted
+def cast_input(kernels: Kernels, plan: Plan, x: Any, wants_dw: bool) -> tuple[QTensor, Any]:
+    """`x[M, K]` as forward takes it, and as the weight's gradient does. Products with one input can share both."""
     xq, x_saved = kernels.quantize(x, "e4m3", plan.block, True, wants_dw and plan.fp8_weight_grad)
     if wants_dw and not plan.fp8_weight_grad:
         x_saved = kernels.to_bf16(x).T
+    return xq, x_saved
+
+
+def forward(
+    kernels: Kernels, plan: Plan, cast: tuple[QTensor, Any], w: Any, flipped: bool, wants_dx: bool, dtype: Any
+) -> tuple[Any, Saved]:
+    """`x[M, K] · w[K, N]`, where `cast` is `cast_input(x)`. If `flipped`, `w` is stored as [N, K]."""
+    xq, x_saved = cast
     if flipped:
         wq, w_saved = kernels.quantize(w, "e4m3", plan.weight_block, True, wants_dx)
     else:
         w_saved, wq = kernels.quantize(w, "e4m3", plan.weight_block, wants_dx, True)
-    return kernels.matmul_nt(xq, wq, dtype), Saved(x_saved, w_saved)
+    # Never in backward, whose sums run over all the tokens.
+    return kernels.matmul_nt(xq, wq, dtype, plan.fast_accumulation), Saved(x_saved, w_saved)
 
 
 def backward(kernels: Kernels, plan: Plan, saved: Saved, dy: Any, flipped: bool, dtypes: Any) -> tuple[Any, Any]:
     """The gradients of `x` and `w`, in their `dtypes`."""
     wants_dx, wants_dw = saved.w is not None, saved.x is not None
     dyq, dy_t = kernels.quantize(dy, plan.grad_format, plan.block, wants_dx, wants_dw and plan.fp8_weight_grad)
-    dx = kernels.matmul_nt(dyq, saved.w, dtypes[0]) if wants_dx else None
+    dx = kernels.input_gradient(dyq, saved.w, dtypes[0]) if wants_dx else None
     if not wants_dw:
         return dx, None
-    multiply = kernels.matmul_nt
+    multiply: Callable[[Any, Any, Any], Any] = kernels.matmul_nt
     if not plan.fp8_weight_grad:
         multiply, dy_t = kernels.bf16_matmul_nt, kernels.to_bf16(dy).T
     return dx, multiply(dy_t, saved.x, dtypes[1]) if flipped else multiply(saved.x, dy_t, dtypes[1])

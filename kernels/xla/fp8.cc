@@ -18,19 +18,17 @@ fpmix_qtensor as_qtensor(const ffi::AnyBuffer& data, const Scales& scale, Tile t
   return q;
 }
 
-// Whether the array, of any type, has the size of the tensor's `blas_scale`. An empty one stands for none.
+// Whether the array, of any type, has the size of the tensor's `blas_scale`.
 bool attach_blas_scale(fpmix_qtensor& q, const ffi::AnyBuffer& buffer) {
-  if (!buffer.size_bytes()) return true;
   q.blas_scale = buffer.untyped_data();
   return int64_t(buffer.size_bytes()) == blas_scale_bytes(blas_layout(q));
 }
 
 // `given` holds the scales or nothing. `results` holds data and scales: straight, transposed, or both in turn.
-// After those it holds a `blas_scale` for each, or for none.
 ffi::Error quantize(Site site, Workspace workspace, Tile tile, bool straight, bool transposed, ffi::AnyBuffer x,
                     ffi::RemainingArgs given, ffi::RemainingRets results) {
   const size_t count = straight + transposed;
-  if (results.size() != 2 * count && results.size() != 3 * count) return status("quantize: wrong number of buffers");
+  if (results.size() != 2 * count) return status("quantize: wrong number of buffers");
   fpmix_qtensor outputs[2] = {};
   for (size_t i = 0; i < 2 * count; i += 2) {
     auto scale = results.get<Scales>(i + 1);
@@ -38,11 +36,6 @@ ffi::Error quantize(Site site, Workspace workspace, Tile tile, bool straight, bo
     const ffi::AnyBuffer data = *results.get<ffi::AnyBuffer>(i).value();
     if (size_of(data) != size_of(x)) return status("quantize: an output differs in size");
     outputs[i / 2] = as_qtensor(data, **scale, tile);
-  }
-  for (size_t i = 2 * count; i < results.size(); ++i) {
-    if (!attach_blas_scale(outputs[i - 2 * count], *results.get<ffi::AnyBuffer>(i).value())) {
-      return status("quantize: a blas_scale has the wrong size");
-    }
   }
   const float* scales = nullptr;
   if (!given.empty()) {

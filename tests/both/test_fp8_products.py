@@ -1,6 +1,7 @@
 """`matmul_nt` and `dot`."""
 
 import itertools
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -119,6 +120,13 @@ def test_a_recipe_can_be_varied(fw, backend):
         assert relative_error(actual, expected) < PRODUCT_ERROR
 
 
+def test_fast_accumulation_is_the_default_where_a_recipe_has_it():
+    assert [name for name in RECIPES if Recipe(name).fast_accumulation] == ["tensorwise", "rowwise"]
+    exact = Recipe("rowwise", fast_accumulation=False)
+    assert str(exact) == "fp8:rowwise, no fast accumulation"
+    assert pickle.loads(pickle.dumps(exact)) == exact != Recipe("rowwise")
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_half_models_tiny_gradients_and_empty_batches(fw, backend_or_emulated, name):
     def dot(*arrays):
@@ -160,6 +168,8 @@ def test_dot_compiled_and_mapped(fw, backend):
         (lambda ops, q, x: ops.dot(x, x.T, "delayed"), "Choose from: 'tensorwise'"),
         (lambda ops, q, x: ops.dot(x, x.T > 0, "fp8"), "w must be float32"),
         (lambda ops, q, x: Recipe("mxfp8", grad_format="bf16"), "grad_format='bf16'"),
+        (lambda ops, q, x: Recipe("blockwise", fast_accumulation=True), "or use 'tensorwise' or 'rowwise'"),
+        (lambda ops, q, x: Recipe("rowwise", fast_accumulation="no"), "fast_accumulation must be True or False"),
     ],
 )
 def test_bad_input(fw, call, message):

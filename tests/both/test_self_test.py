@@ -17,10 +17,12 @@ from fpmix.config.recipe import RECIPES, plan_of
 from fpmix_kernels import backend, library, linear, selftest
 from fpmix_kernels.backend import Work
 from fpmix_kernels.formats import QTensor
+from fpmix_kernels.known_answers import product as product_cases
 from fpmix_kernels.portable import fp8 as portable_fp8
 from fpmix_kernels.portable import rounding
 from fpmix_kernels.portable import scaling as portable_scaling
 from fpmix_torch._ops import probe as torch_probe
+from fpmix_torch._ops.fp8 import Kernels
 
 PROBES = {"jax": lambda: jax_probe.probe(jax.devices()[0]), "torch": lambda: torch_probe.probe(torch.device("cpu"))}
 WORKS = [
@@ -49,7 +51,9 @@ def test_good_kernels_pass_even_from_inside_a_trace(choose):
 def test_a_recipe_that_the_gpu_lacks_falls_back_and_explain_says_so(choose, monkeypatch):
     monkeypatch.setenv("BLAS_DOUBLE_ONLY_SCALARS", "1")
     rows = [Product("linear", "w", (1, 1), f"fp8:{name}", None) for name in ("tensorwise", "mxfp8")]
-    (note,) = Explanation.of(rows, choose).notes
+    with pytest.warns(UserWarning, match="no faster than bf16") as warned:
+        (note,) = Explanation.of(rows, choose).notes
+    assert len(warned) == 1
     assert note.startswith("fp8:mxfp8 runs on the portable back end: cuBLASLt has no FP8 product")
     with pytest.raises(RuntimeError, match="cannot serve: cuBLASLt has no FP8 product"):
         choose(WORKS[-1], "native")
@@ -141,10 +145,10 @@ def with_nan_as_zero(a, b):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_usual_faults_of_a_product_are_caught_at_the_loosest_tolerance(recipe, monkeypatch):
-    work = linear.products(plan_of(Recipe(recipe)), "bfloat16")[0]._replace(fast_accumulation=True)
-    probe = PROBES["torch"]()
+    monkeypatch.setattr(product_cases, "_ERROR", product_cases._FAST_ERROR)
+    work, probe = linear.products(plan_of(Recipe(recipe)), "bfloat16")[0], PROBES["torch"]()
     assert selftest.run(probe, "native", work) is None
-    multiply = fpmix_torch.ops.matmul_nt
+    multiply = Kernels.matmul_nt
     for fault in (
         without_the_last_term,
         without_the_tail_of_a_long_sum,
@@ -153,7 +157,7 @@ def test_the_usual_faults_of_a_product_are_caught_at_the_loosest_tolerance(recip
         with_the_scales_of_b_out_of_order,
         with_nan_as_zero,
     ):
-        monkeypatch.setattr(fpmix_torch.ops, "matmul_nt", lambda a, b, f=fault, **more: multiply(*f(a, b), **more))
+        monkeypatch.setattr(Kernels, "matmul_nt", lambda self, a, b, *more, f=fault: multiply(self, *f(a, b), *more))
         assert "wrong results" in selftest.run(probe, "native", work).reason, fault.__name__
 
 

@@ -21,18 +21,57 @@ from support import assert_same_bits, normal, relative_error
 X, W, KEY = jnp.asarray(normal(0, 4, 8)), jnp.asarray(normal(1, 8, 8)), jax.random.key(0)
 
 
+def in_bf16(x):
+    return np.asarray(x).astype(jnp.bfloat16).astype(np.float32)
+
+
 def assert_fp8_close(actual, expected):
     assert 0.012 < relative_error(actual, expected) < 0.15
 
 
 @pytest.mark.parametrize("name", reference.RECIPES)
-def test_wrap_gives_dots_bits(name, monkeypatch):
+def test_wrap_gives_dots_bits_rounded_to_bf16(name, monkeypatch):
     monkeypatch.setenv("FPMIX_BACKEND", "native")
     x, w, dy = (jnp.asarray(reference.wide(i, *shape)) for i, shape in enumerate([(40, 150), (150, 140), (40, 140)]))
     y, back = jax.vjp(lambda w, x: ops.dot(x, w, name), w, x)
+    dw, dx = back(dy)
     for model in (lambda w, x: x @ w, lambda w, x: (w.T @ x.T).T, lambda w, x: jnp.einsum("nk,mk->mn", w.T, x)):
         result, wrapped_back = jax.vjp(jax.jit(fpmix.wrap(model, f"fp8:{name}")), w, x)
-        assert_same_bits((result, wrapped_back(dy)), (y, back(dy)))
+        assert_same_bits((result, wrapped_back(dy)), (in_bf16(y), dw, in_bf16(dx)))
+
+
+def test_writing_bf16_adds_little_to_a_models_gradient_error():
+    """The layers write float32 between their products."""
+    widths, x = (96, 128, 96, 10), jnp.asarray(normal(0, 64, 48))
+
+    def model(layer):
+        return nn.Sequential([part for width in widths for part in (nn.LayerNorm(), layer(width), nn.gelu)])
+
+    def gradients(model):
+        return jax.jit(jax.grad(lambda params: jnp.square(model.apply(params, x)).mean()))(params)
+
+    params = model(nn.Dense).init(KEY, x)
+    exact, by_layers = gradients(model(nn.Dense)), gradients(model(fpmix.linen.Dense))
+    wrapped = gradients(fpmix.wrap(model(nn.Dense), "fp8"))
+    assert 0.02 < relative_error(wrapped, exact) < 1.1 * relative_error(by_layers, exact)
+
+
+@pytest.mark.parametrize("activations", ["bf16", "fp16", "fp32"])
+def test_the_result_of_a_product_with_no_weight_is_cast_as_it_is(activations):
+    def scores(x):
+        return (x @ x.T).T.reshape(-1, 8)
+
+    x, policy = jnp.asarray(normal(2, 64, 8)), Policy("fp8", activations=activations)
+    expected = ops.dot(fpmix.wrap(lambda _, x: scores(x), policy)(None, x), W, "fp8")
+    assert_same_bits(fpmix.wrap(lambda w, x: scores(x) @ w, policy)(W, x), in_bf16(expected))
+
+
+def test_a_float32_result_that_is_asked_of_half_operands_is_kept(backend):
+    def model(w, x):
+        return jnp.dot(x, w.astype(x.dtype), preferred_element_type=jnp.float32)
+
+    x, w = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16)
+    assert_same_bits(fpmix.wrap(model, "fp8")(w, x), ops.dot(x.astype(jnp.float32), w, "fp8"))
 
 
 @pytest.mark.parametrize(
@@ -50,7 +89,8 @@ def test_any_einsum_with_a_weight(equation, swap):
         return jnp.einsum("{1},{0}->{2}".format(*terms), w, x) if swap else jnp.einsum(equation, x, w)
 
     (y, back), (expected, expected_back) = (jax.vjp(f, w, x) for f in (fpmix.wrap(model, "fp8:rowwise"), model))
-    assert relative_error((y, back(dy)), (expected, expected_back(dy))) == 0
+    dw, dx = expected_back(dy)
+    assert relative_error((y, back(dy)), (in_bf16(expected), dw, in_bf16(dx))) == 0
     assert_fp8_close(fpmix.wrap(model, "fp8")(w * 1.06, x * 1.06), expected * 1.06**2)
 
 
@@ -120,7 +160,7 @@ def test_linen_dense_and_the_hook():
     layers = fpmix.linen.Dense(5).clone(recipe="mxfp8"), nn.Dense(5, dot_general=fpmix.dot_general("mxfp8"))
     for model in (nn.Sequential([layer]) for layer in layers):
         assert_same_bits(model.init(KEY, X), params)
-        assert_same_bits(model.apply(params, X), expected)
+        assert_same_bits(in_bf16(model.apply(params, X)), expected)
     with pytest.raises(ValueError, match="cannot go with an FP8 recipe"):
         fpmix.linen.Dense(5, precision="highest").init(KEY, X)
 
@@ -129,7 +169,9 @@ def test_nnx_linear_keeps_its_recipe_under_a_policy(backend):
     plain, layer = nnx.Linear(8, 5, rngs=nnx.Rngs(0)), fpmix.nnx.Linear(8, 5, recipe="rowwise", rngs=nnx.Rngs(0))
     assert nnx.state(layer).keys() == nnx.state(plain).keys()
     assert_same_bits(nnx.state(layer), nnx.state(plain))
-    expected = nnx.value_and_grad(lambda m: jnp.sin(m(X)).sum())(fpmix.wrap(plain, "fp8:rowwise"))
+    plain.dot_general = fpmix.dot_general("rowwise")
+    expected = nnx.value_and_grad(lambda m: jnp.sin(m(X)).sum())(plain)
+    assert_same_bits(plain(X), ops.dot(X, plain.kernel[...], "rowwise"))
     for model in (layer, fpmix.wrap(layer, "fp16"), fpmix.wrap(layer, "fp8")):
         assert_same_bits(nnx.value_and_grad(lambda m: jnp.sin(m(X)).sum())(model), expected)
     assert [row[:2] for row in fpmix.explain(layer, "fp16", X).untouched] == [("dot", "kernel")]
@@ -150,6 +192,9 @@ def test_derivatives_that_do_not_exist_are_refused(backend):
         jax.grad(lambda w: ops.dequantize(ops.quantize(w, "e4m3")).sum())(W)
     with pytest.raises(TypeError, match="only a first one"):
         jax.grad(lambda w: jax.grad(lambda w: jnp.sin(dot(w)).sum())(w).sum())(W)
+    # With a linear loss, the weight's gradient depends on x through its cast alone.
+    with pytest.raises(TypeError, match="only a first one"):
+        jax.grad(lambda x: jax.grad(lambda w: ops.dot(x, w, "fp8").sum())(W).sum())(X)
 
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f])

@@ -26,7 +26,7 @@ def product(a: Any, a_scale: Any, b: Any, b_scale: Any, *, interpret: Any) -> ja
         a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     return plgpu.kernel(
         _kernel,
-        out_type=jax.ShapeDtypeStruct((len(a), len(b)), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((len(a), len(b)), jnp.float32, manual_axis_type=jax.typeof(a).manual_axis_type),
         grid=(len(a) // _ROWS, len(b) // TILE),
         grid_names=("rows", "columns"),
         interpret=interpret or None,

@@ -1,6 +1,5 @@
 """Unscaling, norms, clipping and the scale's rule."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ def scaled(xp: Any, x: Array, scale: Array) -> Array:
 def inverse_scale(xp: Any, scale: Array) -> Array:
     """NaN for an unusable scale: a reciprocal of zero would pass for a clean step of zero gradients."""
     inverse = 1.0 / scale
-    if xp.__name__ == "jax.numpy" and sys.modules["jax"].default_backend() == "gpu":
+    if xp.__name__ == "jax.numpy":
         inverse = rounded_exactly(xp, scale, inverse)
     return xp.where((scale >= SMALLEST_SCALE) & (scale <= LARGEST_SCALE), inverse, xp.nan)
 

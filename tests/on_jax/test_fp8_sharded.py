@@ -1,0 +1,126 @@
+"""FP8 products under a sharded `jit`, on a mesh of 2 by 3 devices. They need a process of their own."""
+
+import functools
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import fp8_reference as reference
+import fpmix
+from support import ROOT, relative_error, run
+
+# How x and w lie.
+LAYOUTS = {
+    "data": (P("data"), P()),
+    "fsdp": (P(("data", "model")), P(("data", "model"))),
+    "columns": (P("data"), P(None, "model")),
+    "rows": (P("data", "model"), P("model")),
+    "rows and fsdp": (P("data", "model"), P("model", "data")),
+}
+on_six_devices = pytest.mark.skipif(jax.device_count() != 6, reason="runs in the process that the first test starts")
+
+
+@pytest.mark.skipif(jax.device_count() == 6, reason="this is that process")
+def test_on_six_devices():
+    options = "-q", "-p", "no:cacheprovider", "--rootdir", ROOT
+    assert " passed" in run(sys.executable, "-m", "pytest", *options, __file__, JAX_NUM_CPU_DEVICES="6").stdout
+
+
+def mesh_of(axis_type=AxisType.Auto):
+    return jax.make_mesh((2, 3), ("data", "model"), axis_types=(axis_type,) * 2)
+
+
+def operands(m, k, n):
+    return reference.wide(0, m, k), reference.wide(1, k, n), reference.wide(2, m, n)
+
+
+def with_gradients(dot, x, w, dy):
+    y, back = jax.vjp(dot, x, w)
+    return y, *back(dy)
+
+
+def product_shapes(program):
+    calls = re.findall(r'\w+\[(\d+),(\d+)\]\S*\) custom-call\(.*"fpmix_matmul_nt', program.as_text())
+    return sorted((int(rows), int(columns)) for rows, columns in calls)
+
+
+def check(mesh, layout, recipe, sizes, **hook_options):
+    """Returns the compiled program."""
+    arrays, (x_spec, w_spec) = operands(*sizes), LAYOUTS[layout]
+    y_spec = P(x_spec[0], "model" if layout == "columns" else None)
+    shardings = [NamedSharding(mesh, spec) for spec in (x_spec, w_spec, y_spec)]
+    if mesh.explicit_axes:
+        hook_options["out_sharding"] = shardings[2]
+    dot = functools.partial(fpmix.dot_general(recipe), dimension_numbers=(((1,), (0,)), ((), ())), **hook_options)
+    step = jax.jit(functools.partial(with_gradients, dot), out_shardings=(shardings[2], *shardings[:2]))
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(list(arrays), shardings)
+        program = step.lower(*placed).compile()
+        for actual, expected in zip(program(*placed), reference.linear(*arrays, recipe), strict=True):
+            assert relative_error(actual, expected) < 1e-6
+    return program
+
+
+@on_six_devices
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("recipe", reference.RECIPES)
+def test_each_device_multiplies_its_share(recipe, layout):
+    axis_type = (AxisType.Auto, AxisType.Explicit)[(list(LAYOUTS).index(layout) + len(recipe)) % 2]
+    shapes = product_shapes(check(mesh_of(axis_type), layout, recipe, (768, 768, 768)))
+    expected = {
+        "data": [(384, 768), (384, 768), (768, 768)],
+        "fsdp": [(128, 768), (128, 768), (768, 768)],
+        "columns": [(384, 256), (384, 768), (768, 256)],
+    }
+    assert shapes == expected.get(layout, [(256, 768), (384, 256), (384, 768)])
+
+
+@on_six_devices
+@pytest.mark.parametrize("layout", ["fsdp", "columns", "rows and fsdp"])
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
+def test_shards_that_cut_through_tiles(recipe, layout):
+    assert len(product_shapes(check(mesh_of(), layout, recipe, (300, 426, 402)))) == 3
+
+
+@on_six_devices
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+def test_experts_stay_on_their_devices(recipe):
+    arrays = [np.stack([a * 2.0**i for i in range(6)]) for a in operands(20, 130, 140)]
+    model = fpmix.wrap(lambda w, x: jnp.einsum("emk,ekn->emn", x, w), f"fp8:{recipe}")
+    step = jax.jit(functools.partial(with_gradients, lambda x, w: model(w, x)))
+    placed = jax.device_put(arrays, NamedSharding(mesh_of(), P(("data", "model"))))
+    program = step.lower(*placed).compile()
+    assert "fpmix_matmul_nt" in program.as_text() and not re.search("all-(gather|to-all|reduce)", program.as_text())
+    expected = [np.stack(each) for each in zip(*map(reference.linear, *arrays, [recipe] * 6), strict=True)]
+    assert relative_error(program(*placed), expected) < 2**-8
+
+
+@on_six_devices
+@pytest.mark.parametrize(("count", "is_native"), [(4, True), (6, False)])
+def test_with_no_mesh_in_sight(count, is_native):
+    """Four devices can be arranged in one way only, and six in two."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:count]).reshape(-1, 2), ("data", "model"))
+    x, w, dy = operands(48, 256, 64)
+    shardings = [NamedSharding(mesh, spec) for spec in LAYOUTS["rows"]]
+    dot = jax.jit(functools.partial(fpmix.ops.dot, recipe="blockwise"), in_shardings=shardings)
+    assert bool(product_shapes(dot.lower(x, w).compile())) == is_native
+    assert relative_error(dot(x, w), reference.linear(x, w, dy, "blockwise")[0]) < 1e-6
+
+
+@on_six_devices
+def test_two_meshes_a_partial_shard_map_and_an_export():
+    x, w, dy = operands(48, 96, 60)
+    expected, dot = reference.linear(x, w, dy, "rowwise")[0], functools.partial(fpmix.ops.dot, recipe="rowwise")
+    rows = NamedSharding(mesh_of(), P("data"))
+    others = NamedSharding(jax.make_mesh((6,), ("all",), axis_types=(AxisType.Auto,)), P("all"))
+    assert relative_error(jax.jit(dot, out_shardings=others)(jax.device_put(x, rows), w), expected) < 1e-6
+    partly = jax.shard_map(dot, mesh=mesh_of(), in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"})
+    assert relative_error(jax.jit(partly)(x, w), expected) < 1e-6
+    exported = jax.export.export(jax.jit(dot, in_shardings=(rows, None)))(x, w)
+    assert relative_error(exported.call(jax.device_put(x, rows), w), expected) < 1e-6

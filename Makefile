@@ -39,7 +39,7 @@ gpu-check:  ## Offline. PYTHON must have torch and jax with CUDA. ARGS names the
 gpu-static:  ## Needs nvcc and a PYTHON of 3.12 or later, but no GPU. It downloads about 1 GB.
 	$(PYTHON) -m venv .venv-static
 	.venv-static/bin/pip install --quiet --disable-pip-version-check --requirement tests/gpu/static-requirements.txt '.[test]'
-	.venv-static/bin/pytest -o pythonpath=tests tests/gpu/static_checks.py $(ARGS)
+	.venv-static/bin/pytest tests/gpu/static_checks.py tests/gpu/static_speed.py $(ARGS)
 
 $(VENV)/.tools: constraints.txt
 	$(PYTHON) -m venv $(VENV)

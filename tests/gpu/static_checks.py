@@ -2,46 +2,21 @@
 
 import dataclasses
 import functools
-import os
 import re
-import shutil
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from flax import linen as nn
-from jax.experimental import topologies
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import builds
 import fpmix
-from fpmix._ops import native
+from gpu import traffic
+from gpu.h100 import HEADERS, QUICKLY, compiled, h100s
 from support import run
-
-NVCC = shutil.which("nvcc") or sys.exit("make gpu-static needs nvcc on PATH.")
-# What is on PATH may be a script, so nvcc itself says where it lives.
-SETUP = run(NVCC, "--dryrun", "-c", "any.cu").stdout
-TOOLKIT, HEADERS = (Path(re.search(pattern, SETUP)[1]).resolve() for pattern in (r"TOP=(.*)", r'INCLUDES="-I(.*?)"'))
-os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={TOOLKIT}"
-
-# An H100 SXM, as XLA's GpuTargetConfigProto.
-H100 = """
-platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
-gpu_device_info {
-  cuda_compute_capability { major: 9 minor: 0 }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  registers_per_core_limit: 65536  registers_per_block_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
-  l2_cache_size: 52428800  device_memory_size: 85000000000  memory_bandwidth: 3350000000000
-}
-"""
 
 
 def test_the_descriptors_that_cublaslt_itself_reads_back():
@@ -53,24 +28,9 @@ def test_the_descriptors_that_cublaslt_itself_reads_back():
     assert "tests passed" in run(folder / "emulated_test", folder / "libblas_double.so").stdout
 
 
-@pytest.fixture
-def h100s(monkeypatch):
-    """Makes a mesh of H100s that can compile but not run. With no device, there is no self-test."""
-    monkeypatch.setattr(native, "platform", lambda: "cuda")
-    monkeypatch.setattr(native, "_trial", lambda *_: None)
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x2").devices
-    return lambda count: jax.sharding.Mesh(np.array(devices[:count]), ("data",))
-
-
-def compiled(function, mesh, specs, *arguments, **options):
-    shardings = [NamedSharding(mesh, spec) for spec in specs]
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(function, in_shardings=shardings, **options).lower(*arguments).compile()
-
-
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_whole_fp8_step_compiles_with_our_calls_and_gathers_nothing(h100s, count, recipe):
+def test_a_whole_fp8_step_compiles_with_our_calls_and_gathers_nothing(count, recipe, tmp_path):
     mesh, x = h100s(count), jax.ShapeDtypeStruct((512, 1024), jnp.float32)
     model = fpmix.wrap(nn.Sequential([nn.Dense(2048), nn.gelu, nn.Dense(1024)]), f"fp8:{recipe}")
     tx = optax.chain(fpmix.dynamic_scale(max_norm=1.0), fpmix.adamw(1e-3, opt_level="O3"))
@@ -84,15 +44,69 @@ def test_a_whole_fp8_step_compiles_with_our_calls_and_gathers_nothing(h100s, cou
 
     specs, params = (P(), P(), P("data")), jax.eval_shape(model.init, jax.random.key(0), x)
     step = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=P()) if count > 1 else step
-    program = compiled(step, mesh, specs, params, jax.eval_shape(tx.init, params), x, donate_argnums=(0, 1))
-    text = program.as_text()
+    state, options = jax.eval_shape(tx.init, params), {"xla_dump_to": str(tmp_path)}
+    text = compiled(step, mesh, specs, params, state, x, donate_argnums=(0, 1), compiler_options=options).as_text()
     calls = re.findall(r'custom_call_target="fpmix_(\w+)"', text)
-    assert set(calls) == {"quantize", "matmul_nt", "unscale", "update_scale", "adam"} and calls.count("matmul_nt") == 5
+    assert set(calls) - {"quantize"} == {"matmul_nt", "unscale", "update_scale", "adam"}
+    assert (calls.count("matmul_nt"), calls.count("quantize")) == (5, 6 if recipe == "blockwise" else 0)
     assert "all-gather" not in text and ("all-reduce" in text) == (count > 1)
+    # A line that is not indented runs outside any command buffer.
+    (thunks,) = tmp_path.glob("*jit_step.thunk_sequence_after_thunk_passes.txt")
+    assert "kCustomCall" in thunks.read_text() and not re.search(r"^\d+: kCustomCall", thunks.read_text(), re.M)
+
+
+# How the batch and the two layers' weights lie.
+LAYOUTS = {
+    "data": (P("data"), P(), P()),
+    "fsdp": (P("data"), P("data"), P("data")),
+    "tensor": (P(), P(None, "data"), P("data")),
+}
+
+
+def sharded_gradients(policy, layout, axis_type):
+    """Compiles forward and backward of two layers for two devices."""
+    mesh, specs = h100s(2, axis_type), LAYOUTS[layout]
+
+    def layers(first, second, x):
+        if not mesh.explicit_axes:
+            return jnp.tanh(x @ first) @ second
+        hidden = jnp.dot(x, first, out_sharding=P(None, "data") if layout == "tensor" else specs[0])
+        return jnp.dot(jnp.tanh(hidden), second, out_sharding=specs[0])
+
+    model = fpmix.wrap(lambda weights, x: layers(*weights, x), policy)
+    x, *weights = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(8192, 1024), (1024, 2048), (2048, 1024)])
+    gradients = jax.grad(lambda weights, x: jnp.square(model(weights, x)).sum(), (0, 1))
+    placed = list(specs[1:]), specs[0]
+    return traffic.count(compiled(gradients, mesh, placed, weights, x, results=placed))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+def test_a_sharded_jit_multiplies_and_gathers_in_fp8(recipe, layout, axis_type):
+    counted = sharded_gradients(f"fp8:{recipe}", layout, axis_type)
+    assert counted.products == {"f8": 6}
+    # Each of the two weights is gathered once straight and once transposed. All else that is gathered is scales.
+    assert counted.gathered.pop("f8", 0) == (4 * 1024 * 2048 if layout == "fsdp" else 0)
+    assert counted.gathered.total() <= 4 * 1024 * 2048 // 32
+
+
+def test_a_recipe_that_the_gpu_lacks_multiplies_in_bf16():
+    with pytest.warns(UserWarning, match="no faster than bf16"):
+        assert sharded_gradients("fp8:mxfp8", "fsdp", AxisType.Auto).products == {"bf16": 6}
+
+
+def test_where_no_rule_can_serve_xlas_own_product_is_fp8():
+    mesh = jax.sharding.Mesh(h100s(2).devices.reshape(1, 2), ("manual", "data"))
+    dot = functools.partial(fpmix.ops.dot, recipe="tensorwise")
+    partly = jax.shard_map(dot, mesh=mesh, in_specs=(P("manual"), P()), out_specs=P("manual"), axis_names={"manual"})
+    x = jax.ShapeDtypeStruct((2048, 2048), jnp.bfloat16)
+    gradients = jax.grad(lambda x, w: jnp.square(partly(x, w)).sum(), (0, 1))
+    assert traffic.count(compiled(gradients, mesh, (P("data"), P()), x, x)).products == {"f8": 3}
 
 
 @pytest.mark.parametrize("level", ["O0", "O3"])
-def test_a_sharded_step_stays_within_its_plans_peak(h100s, level):
+def test_a_sharded_step_stays_within_its_plans_peak(level):
     mesh, x = h100s(2), jax.ShapeDtypeStruct((256, 2048), jnp.float32)
     model = nn.Sequential([layer for _ in range(24) for layer in (nn.Dense(2048, use_bias=False), jnp.tanh)])
 
@@ -110,7 +124,7 @@ def test_a_sharded_step_stays_within_its_plans_peak(h100s, level):
             return fpmix.apply_gradients(tx, jax.grad(lambda p: sharded(p, x).sum())(params), state, params)
 
         options = {"in_shardings": (rows, state, rows), "donate_argnums": (0,) if plan.host_bytes else (0, 1)}
-        program = jax.jit(step, **options).lower(params, shapes, x).compile()
+        program = jax.jit(step, **options).lower(params, shapes, x).compile(QUICKLY)
         # S(5) marks host memory.
         assert ("S(5)" in program.as_text()) == bool(plan.host_bytes)
         used = program.memory_analysis()
@@ -123,7 +137,23 @@ def test_a_sharded_step_stays_within_its_plans_peak(h100s, level):
     measured_and_predicted(cpu_offload=True)
 
 
-def test_the_portable_cast_is_not_optimised_away(h100s):
+def test_the_count_includes_what_a_native_call_moves_inside_itself():
+    def moved(function, *shapes):
+        arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes]
+        return traffic.count(compiled(function, h100s(1), (P(),) * len(shapes), *arguments)).bytes / 2**20
+
+    def product(a, b):
+        return fpmix.ops.matmul_nt(*(fpmix.ops.QTensor(x, jnp.float32(1), None) for x in (a, b)))
+
+    matrix, codes = ((1024, 1024), jnp.bfloat16), ((1024, 1024), jnp.float8_e4m3fn)
+    assert moved(lambda x: fpmix.ops.quantize(x, "e4m3"), matrix) == pytest.approx(2 + 2 + 1, abs=0.1)
+    assert moved(lambda x: fpmix.ops.quantize(x, "e4m3", block=(128, 128)), matrix) == pytest.approx(2 + 1, abs=0.1)
+    assert moved(product, codes, codes) == pytest.approx(0, abs=0.1)
+    # One operand is padded, and the float32 result is cropped.
+    assert moved(product, ((1023, 1024), jnp.float8_e4m3fn), codes) == pytest.approx(2 * (1 + 4), abs=0.1)
+
+
+def test_the_portable_cast_is_not_optimised_away():
     def round_trip(x):
         return fpmix.ops.dequantize(fpmix.ops.quantize(x, "e4m3", backend="portable"), backend="portable")
 
@@ -132,7 +162,7 @@ def test_the_portable_cast_is_not_optimised_away(h100s):
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])
-def test_the_pallas_product_compiles(h100s, format):
+def test_the_pallas_product_compiles(format):
     def product(a, b):
         quantize = functools.partial(fpmix.ops.quantize, block=(1, 128))
         return fpmix.ops.matmul_nt(quantize(a, format), quantize(b, "e4m3"), backend="pallas")

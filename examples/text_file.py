@@ -1,7 +1,6 @@
 """What train_text_flax.py and train_text_torch.py share: their options, the text, and the timed loop."""
 
 import argparse
-import codecs
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,24 +11,14 @@ import numpy as np
 VOCABULARY, HEAD_WIDTH = 256, 64
 # These steps are not timed, since they compile the model and test the kernels.
 WARM_UP = 3
-# UTF-32's mark starts like UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def read_text(path: Path) -> np.ndarray:
-    """The text's bytes, which are the tokens. A file with a byte-order mark is recoded as UTF-8."""
-    data = path.read_bytes()
-    if encoding := next((name for mark, name in MARKS.items() if data.startswith(mark)), None):
-        data = data.decode(encoding).encode()
-    if b"\0" in data:
-        raise ValueError("it is not text, or is UTF-16 with no byte-order mark. Save it as UTF-8")
-    return np.frombuffer(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), np.uint8)
+    """The text's bytes in UTF-8, which are the tokens."""
+    text = path.read_text("utf-8-sig")
+    if "\0" in text:
+        raise UnicodeError
+    return np.frombuffer(text.encode(), np.uint8)
 
 
 def parse_options(description: str) -> argparse.Namespace:
@@ -51,8 +40,8 @@ def parse_options(description: str) -> argparse.Namespace:
         options.text = read_text(options.file)
     except OSError as error:
         parser.error(f"cannot read {options.file}: {error.strerror}.")
-    except ValueError as error:
-        parser.error(f"cannot read {options.file}: {error}.")
+    except UnicodeError:
+        parser.error(f"{options.file} is not text, or has another encoding. Save it as UTF-8.")
     if len(options.text) <= options.context:
         parser.error(f"{options.file} has {len(options.text)} bytes of text. Give more than {options.context}.")
     # Adam's best rate falls as a model widens.

@@ -17,7 +17,7 @@ TEXT = "Round to the nearest,\nand ties to even: ½ → 0.\n" * 4
 @pytest.mark.parametrize(("framework", "backend"), [("flax", "native"), ("torch", "native"), ("torch", "portable")])
 def test_it_learns_and_prints_its_back_end_and_speed(framework, backend, tmp_path):
     # Eight letters at random have an entropy of 2.08. A model that sees the next byte would go below that.
-    (tmp_path / "text").write_text("".join(np.random.default_rng(0).choice(list("abcdefgh"), 20_000)), "utf-16")
+    (tmp_path / "text").write_text("".join(np.random.default_rng(0).choice(list("abcdefgh"), 20_000)))
     options = "--steps", 40, "--width", 64, "--layers", 1, "--batch", 8, "--context", 16
     script = ROOT / "examples" / f"train_text_{framework}.py"
     chosen = {} if backend == "native" else {"FPMIX_BACKEND": backend}
@@ -28,16 +28,10 @@ def test_it_learns_and_prints_its_back_end_and_speed(framework, backend, tmp_pat
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_text_reads_alike_however_it_was_saved(encoding, newline, tmp_path):
-    (tmp_path / "text").write_text("\ufeff" + TEXT, encoding, newline=newline)
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
     assert text_file.read_text(tmp_path / "text").tobytes() == TEXT.encode()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
-def test_a_text_with_no_mark_keeps_its_bytes(encoding, tmp_path):
-    (tmp_path / "text").write_text("déjà vu", encoding)
-    assert text_file.read_text(tmp_path / "text").tobytes() == "déjà vu".encode(encoding)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +43,9 @@ def test_a_text_with_no_mark_keeps_its_bytes(encoding, tmp_path):
         (codecs.BOM_UTF8, ["text"], "has 0 bytes"),
         (b"x" * 64, ["text"], "has 64 bytes"),
         (TEXT.encode("utf-16-le"), ["text"], "Save it as UTF-8"),
-        (TEXT.encode("utf-16")[:-1], ["text"], "truncated data"),
+        (TEXT.encode("utf-16"), ["text"], "Save it as UTF-8"),
+        ("déjà vu".encode("latin-1"), ["text"], "Save it as UTF-8"),
+        (b"\0" * 100, ["text"], "is not text"),
         (TEXT.encode(), ["text", "--steps", "3"], "--steps must be at least 4"),
         (TEXT.encode(), ["text", "--width", "100"], "multiple of 64"),
     ],

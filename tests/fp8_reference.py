@@ -64,3 +64,17 @@ def linear(x, w, dy, recipe, grad_format=None):
         rounded(dy, grad_format, block) @ rounded(w, "e4m3", weight_block).T,
         rounded(x.T, "e4m3", block) @ rounded(dy.T, grad_format, block).T,
     )
+
+
+def awkward_values(format, dtype):
+    """Each tie between two codes with its neighbours in `dtype`, in rows from subnormal to huge, and then NaN."""
+    codes = np.arange(128, dtype=np.uint8).view(DTYPES[format])
+    values = codes[np.isfinite(codes)].astype(np.float32)
+    with np.errstate(over="ignore"):
+        exponents = np.array([-140, -126, -20, -1, 0, 100] if dtype != np.float16 else [-20, -12, -3, -2, -1, 0])
+        rows = np.ldexp(np.append((values[1:] + values[:-1]) / 2, values[-1]), exponents[:, None]).astype(dtype)
+    bits = rows.view(f"u{rows.itemsize}")
+    x = np.concatenate([np.maximum(bits, 1) - 1, bits, bits + 1]).view(dtype)
+    x = np.concatenate([x, -x, x[:2]])
+    x[-2, 3], x[-1, 70] = np.inf, np.nan
+    return x

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import builds
 import fpmix
+from fpmix._ops import native
 from gpu import traffic
 from gpu.h100 import HEADERS, QUICKLY, compiled, h100s
 from support import run
@@ -106,7 +107,9 @@ def test_where_no_rule_can_serve_xlas_own_product_is_fp8():
 
 
 @pytest.mark.parametrize("level", ["O0", "O3"])
-def test_a_sharded_step_stays_within_its_plans_peak(level):
+def test_a_sharded_step_stays_within_its_plans_peak(level, monkeypatch):
+    # With no mesh in sight while tracing, the default device decides how a step is skipped.
+    monkeypatch.setattr(native, "platform", lambda: "cuda")
     mesh, x = h100s(2), jax.ShapeDtypeStruct((256, 2048), jnp.float32)
     model = nn.Sequential([layer for _ in range(24) for layer in (nn.Dense(2048, use_bias=False), jnp.tanh)])
 
@@ -146,8 +149,9 @@ def test_the_count_includes_what_a_native_call_moves_inside_itself():
         return fpmix.ops.matmul_nt(*(fpmix.ops.QTensor(x, jnp.float32(1), None) for x in (a, b)))
 
     matrix, codes = ((1024, 1024), jnp.bfloat16), ((1024, 1024), jnp.float8_e4m3fn)
-    assert moved(lambda x: fpmix.ops.quantize(x, "e4m3"), matrix) == pytest.approx(2 + 2 + 1, abs=0.1)
-    assert moved(lambda x: fpmix.ops.quantize(x, "e4m3", block=(128, 128)), matrix) == pytest.approx(2 + 1, abs=0.1)
+    for block, reads in [(None, 2), ((1, -1), 2), ((128, 128), 1)]:
+        cast = functools.partial(fpmix.ops.quantize, format="e4m3", block=block)
+        assert moved(cast, matrix) == pytest.approx(2 * reads + 1, abs=0.1)
     assert moved(product, codes, codes) == pytest.approx(0, abs=0.1)
     # One operand is padded, and the float32 result is cropped.
     assert moved(product, ((1023, 1024), jnp.float8_e4m3fn), codes) == pytest.approx(2 * (1 + 4), abs=0.1)

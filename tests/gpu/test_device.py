@@ -13,8 +13,9 @@ import fp8_reference as reference
 import fpmix
 import fpmix_torch
 from fpmix._ops import native as in_jax
+from fpmix._ops.fp8 import Kernels
 from fpmix.config.recipe import choice_for
-from fpmix_kernels.backend import Work
+from fpmix_kernels.backend import Request, Work
 from fpmix_torch._ops import native
 from support import DEVICE, PRODUCT_ERROR, assert_same_bits, normal, relative_error, to_torch
 
@@ -143,6 +144,31 @@ def test_command_buffers_give_the_same_bits(monkeypatch):
             carry = compiled(*carry, normal(seed, 48, 128))
         results.append(carry)
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("format", reference.DTYPES)
+def test_the_casts_of_a_jax_layer_keep_the_bits(format):
+    """On a GPU XLA compiles most of these itself, so the self-test does not see them."""
+    x, cast = reference.awkward_values(format, np.float32), Kernels(Request(None, "backend"), in_a_layer=True).quantize
+    for block, rows in [(None, slice(4, 5)), *((block, slice(None)) for block in reference.BLOCKS)]:
+        made = jax.jit(cast, static_argnums=(1, 2, 3, 4))(x[rows], format, block, True, True)
+        assert_same_bits(made, [reference.quantize(side, format, block)[:2] for side in (x[rows], x[rows].T)])
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_product_on_two_devices(monkeypatch):
+    monkeypatch.delenv("FPMIX_BACKEND", raising=False)
+    arrays = reference.wide(0, 256, 512), reference.wide(1, 512, 384), reference.wide(2, 256, 384)
+    rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",)), jax.P("data"))
+
+    @jax.jit
+    def with_gradients(x, w, dy):
+        y, back = jax.vjp(lambda x, w: fpmix.ops.dot(x, w, "fp8"), x, w)
+        return y, *back(dy)
+
+    results = with_gradients(*jax.device_put(arrays, rows))
+    for actual, expected in zip(results, reference.linear(*arrays, "tensorwise"), strict=True):
+        assert relative_error(actual, expected) < PRODUCT_ERROR
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])

@@ -86,7 +86,7 @@ def _fixed_workspace():
 
 def _reads_twice(cast):
     """A scale of a whole tensor, row or column needs a pass for the largest value, unless it is given."""
-    return len(cast.operands) == 1 and re.search(r"tile = array<i64: \d, 0>", cast.attributes) is not None
+    return len(cast.operands) == 1 and re.search(r"tile = dense<(0|\[1, 0\])>", cast.attributes) is not None
 
 
 def _kind(array):

@@ -19,7 +19,7 @@ from fpmix import Recipe, ops
 from fpmix._ops import ffi, lowering, matmul
 from fpmix._ops.casts import Quantize
 from fpmix._ops.native import Target
-from fpmix_kernels import backend, library
+from fpmix_kernels import backend, library, selftest
 from fpmix_kernels.backend import Request, product_of
 from support import DEVICE, assert_same_bits, normal, relative_error
 
@@ -100,6 +100,16 @@ def test_a_gpu_that_lacks_a_recipe_multiplies_in_bf16_and_says_so_once(monkeypat
         lowered(with_gradients(recipe, backend="native"), "cuda", X, W, DY)
 
 
+def test_a_kernel_is_tried_while_its_first_program_is_lowered(monkeypatch):
+    """The CPU stands in for the GPU, and its product forgets a scale."""
+    monkeypatch.setattr(jax, "local_devices", lambda backend: jax.devices()[:1])
+    monkeypatch.setattr(selftest, "_findings", {})
+    multiply = matmul._native
+    monkeypatch.setattr(matmul, "_native", lambda *a: multiply(*a[:-1], ops.QTensor(a[-1].data, jnp.ones(()), None)))
+    with pytest.warns(UserWarning, match="matmul_nt gives wrong results in the self-test"):
+        assert calls(lowered(functools.partial(ops.dot, recipe="fp8"), "cuda", X, W)) == set()
+
+
 def test_where_no_rule_can_serve_xla_multiplies_the_codes(mesh):
     step = jax.jit(with_gradients("rowwise"), in_shardings=(NamedSharding(mesh, P("x")), None, None))
     text = jax.export.export(step, platforms=["cuda"], disabled_checks=[])(X, W, DY).mlir_module()
@@ -117,28 +127,12 @@ def test_a_gpus_other_products_are_exact_but_for_the_sum(multiply, sizes):
         assert relative_error(multiply(product_of(a, b, jnp.float32), a, b), left @ right.T) < 1e-6
 
 
-def awkward_values(format, dtype):
-    """Each tie between two codes with its neighbours in `dtype`, in rows from subnormal to huge, and then NaN."""
-    codes = np.arange(128, dtype=np.uint8).view(
-        {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}[format]
-    )
-    values = codes[np.isfinite(codes)].astype(np.float32)
-    with np.errstate(over="ignore"):
-        exponents = np.array([-140, -126, -20, -1, 0, 100] if dtype != np.float16 else [-20, -12, -3, -2, -1, 0])
-        rows = np.ldexp(np.append((values[1:] + values[:-1]) / 2, values[-1]), exponents[:, None]).astype(dtype)
-    bits = rows.view(f"u{rows.itemsize}")
-    x = np.concatenate([np.maximum(bits, 1) - 1, bits, bits + 1]).view(dtype)
-    x = np.concatenate([x, -x, x[:2]])
-    x[-2, 3], x[-1, 70] = np.inf, np.nan
-    return x
-
-
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.float16])
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("is_partitioned", [False, True])
 def test_a_layers_cast_on_a_gpu_keeps_the_bits(monkeypatch, is_partitioned, format, dtype):
     monkeypatch.setattr(ffi, "call", lambda _, *rest, call=ffi.call, **options: call("cpu", *rest, **options))
-    x = awkward_values(format, dtype)
+    x = reference.awkward_values(format, dtype)
     for block, rows in [(None, slice(4, 5)), (None, slice(-2)), *((b, slice(None)) for b in reference.BLOCKS)]:
         cast = Quantize(Request(None, "backend"), format, block, True, True, feeds_a_product=True)
         made = jax.jit(cast.compiled_for(Target("cuda", is_partitioned=is_partitioned), ()))(x[rows])

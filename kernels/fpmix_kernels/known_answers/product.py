@@ -29,8 +29,8 @@ def cases(probe: Probe, work: Work, backend: str) -> Iterator[Case]:
 
 
 def _operands(m: int, n: int, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Small enough for a float16 result."""
-    return uneven(m, (m, k)) / 256, uneven(n, (n, k))
+    """Small enough for a float16 result. Neither has a scale of 1, which would hide its loss."""
+    return uneven(m, (m, k)) / 1024, uneven(n, (n, k)) * 4
 
 
 def _product(probe: Probe, work: Work, backend: str, a: np.ndarray, b: np.ndarray) -> Case:

@@ -85,6 +85,8 @@ if(FPMIX_CUDA AND CMAKE_CUDA_COMPILER)
         # The PTX of 100 serves every later GPU that has no code of its own here.
         set(chosen_architectures 80-real 89-real 90-real 100 120-real)
       endif()
+      # Or the next run would take CMake's own default, which it has cached by now, for the user's choice.
+      set(CMAKE_CUDA_ARCHITECTURES "${chosen_architectures}" CACHE STRING "CUDA architectures" FORCE)
     endif()
     # The runtime is linked in, and finds the driver at its first call: the library loads without one.
     set_target_properties(fpmix_cuda PROPERTIES CUDA_ARCHITECTURES "${chosen_architectures}" CUDA_STANDARD 17

@@ -116,11 +116,15 @@ FPMIX_DEVICE bool are_roots(const QuickValues& x) {
 
 // A sum of products is finite only if every factor is. The instruction takes four weights at once.
 FPMIX_DEVICE bool are_finite(Share<uint16_t>& weights) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  return false;  // These GPUs lack the instruction, and so always take the general step.
+#else
   const auto pair = [&](int i) { return __nv_bfloat162(reinterpret<__nv_bfloat162_raw>(weights.word(i))); };
   __nv_bfloat162 sums = pair(0);
   FPMIX_EACH(i, weights.kWords / 2) sums = __hfma2(pair(2 * i), pair(2 * i + 1), sums);
   // An exponent of all ones carries into its sign's place.
   return !(((reinterpret<uint32_t, __nv_bfloat162_raw>(sums) & 0x7f807f80u) + 0x00800080u) & 0x80008000u);
+#endif
 }
 
 // From 2^-63 to 2^64. Such a scale multiplies an FP8 code or the loss scale's inverse exactly, so it may do either.

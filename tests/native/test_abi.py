@@ -40,3 +40,27 @@ def test_the_cuda_kernels_compile_with_no_spills(architecture, tmp_path):
         flags = "-cubin", f"-arch={architecture}", "-std=c++17", "-ftz=true", "-fmad=false", "-Xptxas=-v"
         report = run("nvcc", *flags, "-I", ROOT / "kernels" / "include", source, "-o", tmp_path / "out").stdout
         assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", report)) == {"0"}, report
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_cuda_kernels_compile_for_a_gpu_with_no_bf16(tmp_path):
+    for source in (ROOT / "kernels" / "cuda").glob("*.cu"):
+        run(
+            "nvcc",
+            "-ptx",
+            "-arch=sm_75",
+            "-std=c++17",
+            "-I",
+            ROOT / "kernels" / "include",
+            source,
+            "-o",
+            tmp_path / "out",
+        )
+        assert ".target sm_75" in (tmp_path / "out").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc") or not shutil.which("cmake"), reason="needs nvcc and CMake")
+def test_a_second_build_keeps_the_gpus_of_the_first(tmp_path):
+    for _ in range(2):
+        run("cmake", "-S", ROOT / "kernels", "-B", tmp_path, "-DFPMIX_XLA=OFF", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
+        assert {"80", "89", "90"} <= set(re.findall(r"sm_(\d+)", (tmp_path / "compile_commands.json").read_text()))

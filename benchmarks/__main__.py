@@ -6,7 +6,7 @@ import os
 import platform
 from pathlib import Path
 
-from fpmix_kernels import library
+from fpmix_kernels.backends.native import library
 
 QUICK = ("scaling", "policies", "fp8", "adam", "sharding", "audit")
 SLOW = ("fp8_quality", "adam_quality", "sharding_quality", "audit_quality")

@@ -19,7 +19,7 @@ from benchmarks.race import Donating, heading, race, report
 from examples.demo import in_flax, in_torch
 from examples.demo.cpu_products import QuickHalfProducts
 from examples.demo.task import BATCH, CONTEXT
-from fpmix_torch._sharding.peak import Peak
+from fpmix_torch._distributed.peak import Peak
 
 TOKENS = np.zeros((BATCH, CONTEXT), np.int32)
 

@@ -1,9 +1,31 @@
 """Mixed-precision training for JAX.
 
-Names load on first use (see `__init__.pyi`), so that `fpmix_torch` can import `fpmix.config`
-without loading JAX.
+Names load on first use (see `__init__.pyi`), so that `fpmix.config` loads no JAX.
 """
+
+import pkgutil
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+from fpmix_core import old_names
+
+_public, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+# These are private. Pickles find them here.
+_PICKLED = {
+    "_AdamState": "fpmix._state.adam:AdamState",
+    "_DotGeneral": "fpmix._ops.dot:DotGeneral",
+    "_wrapped_linen_type": "fpmix._policy.for_linen:_wrapped_type",
+    "_wrapped_nnx_type": "fpmix._policy.for_nnx:_wrapped_type",
+    "_MasterState": "fpmix._optim.masters:MasterState",
+    "_blank_module": "fpmix._policy.subclass:_blank",
+    "_ReductionState": "fpmix._state.handoff:ReductionState",
+    "_ScaledState": "fpmix._scaling.transform:ScaledState",
+}
+
+
+def __getattr__(name: str) -> object:
+    return pkgutil.resolve_name(_PICKLED[name]) if name in _PICKLED else _public(name)
+
+
+old_names.restore(__name__)

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from fpmix._doctor import doctor
+from fpmix._setup.doctor import doctor
 
 
 def main() -> int:

@@ -1,5 +1,5 @@
 """Collectives that send FP8 and sum in float32, for use inside `jax.shard_map`."""
 
-from fpmix._sharding.collectives import all_gather, all_reduce, reduce_gradients, reduce_scatter
+from fpmix._distributed.collectives import all_gather, all_reduce, reduce_gradients, reduce_scatter
 
 __all__ = ["all_gather", "all_reduce", "reduce_gradients", "reduce_scatter"]

@@ -1,32 +1,52 @@
-"""Mixed-precision training for PyTorch."""
+"""Mixed-precision training for PyTorch.
+
+The names with an underscore are private. Pickles find them here.
+"""
 
 import importlib.util
 
 if importlib.util.find_spec("torch") is None:
     raise ImportError("fpmix_torch needs PyTorch. Install it, or install fpmix with its [torch] extra.")
 
-from fpmix.config import Plan, Policy, Recipe, ScalerState, ScaleRule
+from fpmix_core.audit.report import Audit
+from fpmix_core.optim.memory import MemoryReport
+from fpmix_core.planning.plan import Plan
+from fpmix_core.policy.explanation import Explanation
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.recipe import Recipe
+from fpmix_kernels.scale_rule import ScalerState, ScaleRule
 from fpmix_torch import collectives, ops
 from fpmix_torch._audit.audit import audit
-from fpmix_torch._configure import configure
-from fpmix_torch._linear import Linear
-from fpmix_torch._lowbit.adam import Adam, AdamW
-from fpmix_torch._lowbit.initialize import initialize
-from fpmix_torch._lowbit.memory import memory_report
+from fpmix_torch._checkpoint import export, load, save
+from fpmix_torch._distributed.profile import plan
+from fpmix_torch._distributed.shard import shard
+from fpmix_torch._layers import Linear
+from fpmix_torch._optim.adam import Adam, AdamW
+from fpmix_torch._optim.fp8_training import _Hook as _Fp8GradientsHook
+from fpmix_torch._optim.memory import memory_report
 from fpmix_torch._policy.explain import explain
+from fpmix_torch._policy.mode import Wrapping as _Wrapping
+from fpmix_torch._policy.wrap import Forward as _Forward
+from fpmix_torch._policy.wrap import _refuse as _refuse_replication
 from fpmix_torch._policy.wrap import wrap
 from fpmix_torch._scaling.grad_scaler import GradScaler
 from fpmix_torch._scaling.gradients import clip_grad_norm_
+from fpmix_torch._scaling.keeper import Keeper as _LossScale
+from fpmix_torch._scaling.masters import Masters as _Masters
+from fpmix_torch._scaling.optimizer import ScaledOptimizer as _ScaledOptimizer
 from fpmix_torch._scaling.tensor_scaler import TensorScaler
-from fpmix_torch._sharding.checkpoint import export, load, save
-from fpmix_torch._sharding.profile import plan
-from fpmix_torch._sharding.shard import shard
+from fpmix_torch._setup import old_pickles
+from fpmix_torch._setup.configure import configure
+from fpmix_torch._setup.initialize import initialize
 
 __all__ = [
     "Adam",
     "AdamW",
+    "Audit",
+    "Explanation",
     "GradScaler",
     "Linear",
+    "MemoryReport",
     "Plan",
     "Policy",
     "Recipe",
@@ -48,3 +68,5 @@ __all__ = [
     "shard",
     "wrap",
 ]
+
+old_pickles.restore()

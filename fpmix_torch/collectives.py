@@ -1,5 +1,5 @@
 """Collectives that send FP8 and sum in float32."""
 
-from fpmix_torch._sharding.collectives import all_gather, all_reduce, ddp_hook, reduce_scatter
+from fpmix_torch._distributed.collectives import all_gather, all_reduce, ddp_hook, reduce_scatter
 
 __all__ = ["all_gather", "all_reduce", "ddp_hook", "reduce_scatter"]

@@ -15,7 +15,7 @@ import jax
 import pytest
 
 import builds
-from fpmix_kernels import library
+from fpmix_kernels.backends.native import library
 
 BACKENDS = ["native"] if CHECKED == "cpu" else ["native", "portable"]
 # The shipped CUDA sources, run on this CPU by the SIMT shim.

@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from examples.demo import in_flax, in_torch, plot
 from examples.demo.task import STEPS, Step, Task
-from fpmix._ops.native import choose as choose_for_jax
-from fpmix_kernels.backend import Work
-from fpmix_torch._ops.native import choose as choose_for_torch
+from fpmix._backends.native import choose as choose_for_jax
+from fpmix_kernels.backends.selection import Work
+from fpmix_torch._backends.native import choose as choose_for_torch
 
 POLICIES = ("fp32", "fp16", "fp8")
 

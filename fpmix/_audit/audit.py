@@ -13,11 +13,12 @@ from fpmix._audit import nonfinite
 from fpmix._audit.observer import Observer
 from fpmix._policy.interpreter import observing
 from fpmix._policy.wrap import is_module, wrap
-from fpmix.config import Policy, Recipe
-from fpmix.config.auditing.advice import Limits, advise
-from fpmix.config.auditing.records import Records
-from fpmix.config.auditing.report import Audit
-from fpmix_kernels.portable.scaling import widened
+from fpmix_core.audit.advice import Limits, advise
+from fpmix_core.audit.records import Records
+from fpmix_core.audit.report import Audit
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.recipe import Recipe
+from fpmix_kernels.backends.portable.scaling import widened
 
 
 def audit(

@@ -12,7 +12,7 @@ from jax.extend import core, source_info_util
 
 from fpmix import _trees
 from fpmix._policy import jaxprs
-from fpmix.config.auditing.blame import FINITE, INFINITE, NAN, Blame
+from fpmix_core.audit.blame import FINITE, INFINITE, NAN, Blame
 
 
 class _Settled(Exception):

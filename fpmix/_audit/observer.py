@@ -11,10 +11,10 @@ from jax.extend import core, source_info_util
 
 from fpmix import ops
 from fpmix._policy.products import Verdict
-from fpmix.config import Recipe
-from fpmix.config.auditing.records import Record, Records, casts_of
+from fpmix_core.audit.records import Record, Records, casts_of
+from fpmix_core.policy.recipe import Recipe
 from fpmix_kernels import contraction
-from fpmix_kernels.portable.statistics import EXPONENTS, Meter
+from fpmix_kernels.backends.portable.statistics import EXPONENTS, Meter
 
 
 def _count(exponents: jax.Array) -> jax.Array:

@@ -3,9 +3,11 @@
 from flax import linen as nn
 
 from fpmix._ops.dot import DotGeneral, dot_general
-from fpmix.config import Recipe
+from fpmix_core.policy.recipe import Recipe
+from fpmix_kernels.pickling import pickled_as
 
 
+@pickled_as("fpmix.linen.Dense")
 class Dense(nn.Dense):
     """`flax.linen.Dense`, with the same parameters, whose three products follow an FP8 `recipe`."""
 

@@ -5,9 +5,11 @@ from typing import Any
 from flax import nnx
 
 from fpmix._ops.dot import dot_general
-from fpmix.config import Recipe
+from fpmix_core.policy.recipe import Recipe
+from fpmix_kernels.pickling import pickled_as
 
 
+@pickled_as("fpmix.nnx.Linear")
 class Linear(nnx.Linear):
     """`nnx.Linear`, with the same parameters, whose three products follow an FP8 `recipe`."""
 

@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from fpmix import _trees
-from fpmix._ops import ffi, partitioned
-from fpmix._ops.native import Target
+from fpmix._backends import ffi
+from fpmix._backends.native import Target
+from fpmix._ops import partitioned
 from fpmix._ops.primitive import Batch, Function, Operation, mapped
 from fpmix._ops.scaling import group_by_axes
 from fpmix._ops.varying import varying_axes
-from fpmix_kernels.backend import Request, Work, request_for
-from fpmix_kernels.moments import Item, Moments, Verdict, as_rows
-from fpmix_kernels.portable import adam as portable
+from fpmix_kernels.backends.portable import adam as portable
+from fpmix_kernels.backends.selection import Request, Work, request_for
+from fpmix_kernels.moments import GradientCheck, Item, Moments, as_rows
 
 Stepped = tuple[jax.Array, Moments]
 
 
-def step(items: Sequence[Item], verdict: Verdict, seed: jax.Array, backend: str | None = None) -> list[Stepped]:
+def step(items: Sequence[Item], verdict: GradientCheck, seed: jax.Array, backend: str | None = None) -> list[Stepped]:
     """Each item's new weight and moments. The items share their settings and their count of steps."""
     on_host = [item for item in items if _trees.is_on_host(item.moments.v)]
     numbers = {item.number for item in on_host}
@@ -40,7 +41,7 @@ def step(items: Sequence[Item], verdict: Verdict, seed: jax.Array, backend: str 
     return [results[item.number] for item in items]
 
 
-def _step(items: Sequence[Item], verdict: Verdict, seed: jax.Array, backend: str | None) -> list[Stepped]:
+def _step(items: Sequence[Item], verdict: GradientCheck, seed: jax.Array, backend: str | None) -> list[Stepped]:
     results: dict[int, Stepped] = {}
     for members in group_by_axes([item.weight for item in items], varying_axes).values():
         if chosen := [items[i] for i in members]:
@@ -77,7 +78,7 @@ class _Adam(Operation):
 
     def portable(self, *arrays: Any) -> list[Any]:
         (settings, steps_taken, scale, factor, found_inf, seed), *each = jax.tree.unflatten(self.structure, arrays)
-        verdict, results = Verdict(scale, factor, found_inf, norm=None), []
+        verdict, results = GradientCheck(scale, factor, found_inf, norm=None), []
         for (flags, number), first, grad, (weight, v, m, *scales) in zip(self.labels, *each, strict=True):
             item = Item(weight, grad, Moments(m, v, *scales), settings, steps_taken, flags, number, first)
             weight, moments = portable.step(jnp, item, verdict, seed)

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from fpmix._ops import ffi
-from fpmix._ops.native import Target
+from fpmix._backends import ffi
+from fpmix._backends.native import Target
 from fpmix._ops.primitive import Batch, Function, Operation, mapped
 from fpmix_kernels import formats
-from fpmix_kernels.backend import Request, Work
+from fpmix_kernels.backends.portable import fp8 as portable
+from fpmix_kernels.backends.selection import Request, Work
 from fpmix_kernels.formats import Block, QTensor
-from fpmix_kernels.portable import fp8 as portable
 
 
 def tile_attribute(block: Block) -> np.ndarray:

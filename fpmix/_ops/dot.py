@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from fpmix._ops.fp8 import SCOPE, Kernels, without_derivative
 from fpmix._ops.varying import varying_alike
-from fpmix.config.recipe import Recipe, as_recipe, plan_of
+from fpmix_core.policy.recipe import Recipe, as_recipe, spec_of
 from fpmix_kernels import contraction, formats, linear
-from fpmix_kernels.backend import request_for
+from fpmix_kernels.backends.selection import request_for
+from fpmix_kernels.pickling import pickled_as
 
 
 def dot(x: Any, w: Any, recipe: Recipe | str, *, backend: str | None = None) -> jax.Array:
@@ -27,6 +28,7 @@ def dot_general(recipe: Recipe | str) -> Callable[..., jax.Array]:
     return DotGeneral(as_recipe(recipe))
 
 
+@pickled_as("fpmix._DotGeneral")
 @dataclasses.dataclass(frozen=True)
 class DotGeneral:
     recipe: Recipe
@@ -80,17 +82,17 @@ def contract(
         written: What the three kernels write, if not `dtype` and the operands' types, to which it is then converted.
         casts: Remembers the casts of the other operand, for the products that share it and its summed axes.
     """
-    kernels, plan = Kernels(request_for(backend), in_a_layer=True), plan_of(recipe)
+    kernels, spec = Kernels(request_for(backend), in_a_layer=True), spec_of(recipe)
     casts = {} if casts is None else casts
 
     def multiply(x: Any, w: Any, flipped: bool) -> jax.Array:
         expected = Dtypes(dtype, x.dtype, w.dtype)
-        static = _Static(kernels, plan, flipped, written or expected, expected)
+        static = _Static(kernels, spec, flipped, written or expected, expected)
         cast, product = static.cast_input, functools.partial(_jitted_product, static)
         if x.ndim > 2:
             cast, product = jax.vmap(cast), jax.vmap(product)
         with jax.named_scope(SCOPE):
-            if (key := (plan.block, plan.fp8_weight_grad)) not in casts:
+            if (key := (spec.block, spec.fp8_weight_grad)) not in casts:
                 casts[key] = cast(x)
             return product(x, w, casts[key])
 
@@ -118,18 +120,18 @@ class _Casts(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Static:
     kernels: Kernels
-    plan: linear.Plan
+    spec: linear.Spec
     flipped: bool
     written: Dtypes
     expected: Dtypes
 
     def cast_input(self, x: Any) -> _Casts:
         """The product gives `x` its gradient. If the weight needs none, JAX prunes the cast that was made for it."""
-        cast = functools.partial(linear.cast_input, self.kernels, self.plan, jax.lax.stop_gradient(x))
+        cast = functools.partial(linear.cast_input, self.kernels, self.spec, jax.lax.stop_gradient(x))
         return _Casts(cast(wants_dw=False), cast(wants_dw=True))
 
     def forward(self, cast: Any, w: Any, wants_dx: bool) -> tuple[jax.Array, linear.Saved]:
-        y, saved = linear.forward(self.kernels, self.plan, cast, w, self.flipped, wants_dx, self.written.y)
+        y, saved = linear.forward(self.kernels, self.spec, cast, w, self.flipped, wants_dx, self.written.y)
         # Converted in here, or JAX would round the result's gradient to that type before it is cast.
         return y.astype(self.expected.y), saved
 
@@ -147,8 +149,8 @@ class _Static:
     def backward(self, arrays: list[Any], dy: Any) -> tuple[Any, Any, None]:
         if isinstance(dy, jax.custom_derivatives.SymbolicZero):
             return None, None, None
-        saved = linear.from_arrays(self.plan, *(None if x.ndim == 1 else x for x in arrays))
-        grads = linear.backward(self.kernels, self.plan, saved, dy, self.flipped, self.written[1:])
+        saved = linear.from_arrays(self.spec, *(None if x.ndim == 1 else x for x in arrays))
+        grads = linear.backward(self.kernels, self.spec, saved, dy, self.flipped, self.written[1:])
         dx, dw = (None if g is None else g.astype(dtype) for g, dtype in zip(grads, self.expected[1:], strict=True))
         return dx, dw, None
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fpmix._ops import casts, matmul
 from fpmix_kernels import formats
-from fpmix_kernels.backend import Request, product_of, request_for
+from fpmix_kernels.backends.selection import Request, product_of, request_for
 from fpmix_kernels.formats import Block, QTensor
 
 jax.tree_util.register_dataclass(QTensor, data_fields=["data", "scale"], meta_fields=["block"])

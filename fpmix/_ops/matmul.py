@@ -7,15 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fpmix._ops import ffi, partitioned_matmul
+from fpmix._backends import ffi
+from fpmix._backends.native import Target
+from fpmix._ops import partitioned_matmul
 from fpmix._ops.casts import as_stored, tile_attribute
-from fpmix._ops.native import Target
 from fpmix._ops.primitive import Batch, Function, Operation, mapped
-from fpmix_kernels import formats, library
-from fpmix_kernels.backend import FIRST_WITH_FP8, Request, Work
+from fpmix_kernels import formats
+from fpmix_kernels.backends.native import library
+from fpmix_kernels.backends.portable import blas_scales
+from fpmix_kernels.backends.portable import fp8 as portable
+from fpmix_kernels.backends.selection import FIRST_WITH_FP8, Request, Work
 from fpmix_kernels.formats import QTensor
-from fpmix_kernels.portable import blas_scales
-from fpmix_kernels.portable import fp8 as portable
 
 _NT = (((1,), (1,)), ((), ()))
 
@@ -86,7 +88,7 @@ def _in_float32(work: Work, a: QTensor, b: QTensor) -> jax.Array:
 
 
 def _pallas(platform: str, work: Work, a: QTensor, b: QTensor) -> jax.Array:
-    from fpmix_kernels.pallas.matmul import matmul_nt
+    from fpmix_kernels.backends.pallas.matmul import matmul_nt
 
     options = {"blocks": (a.block, b.block), "dtype": work.dtype, "hopper": platform == "cuda"}
     return matmul_nt(a.data, a.scale, b.data, b.scale, **options, interpret=platform == "cpu")

@@ -10,8 +10,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from fpmix_kernels.backends.portable import scaling as portable
 from fpmix_kernels.moments import BLOCK
-from fpmix_kernels.portable import scaling as portable
 
 Axes = tuple[Hashable, ...]
 

@@ -15,8 +15,8 @@ from jax.extend import core
 from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from fpmix._ops import lowering
-from fpmix._ops.native import Target
+from fpmix._backends import lowering
+from fpmix._backends.native import Target
 from fpmix._ops.varying import varying_alike, varying_along, varying_axes
 
 Arrays = Sequence[Any]

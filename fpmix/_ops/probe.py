@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from fpmix import ops
 from fpmix._ops import adam, fp8, scaling
-from fpmix_kernels.backend import Work, request_for
+from fpmix_kernels.backends.selection import Work, request_for
 from fpmix_kernels.known_answers.case import Arrays, Case, Probe
-from fpmix_kernels.moments import Item, Verdict
+from fpmix_kernels.moments import GradientCheck, Item
 
 
 def probe(device: Any) -> Probe:
@@ -58,5 +58,5 @@ def _product(work: Work, a: jax.Array, b: jax.Array, backend: str) -> list[jax.A
     return [fp8.Kernels(request_for(backend)).matmul_nt(left, right, jnp.dtype(work.dtype), work.fast_accumulation)]
 
 
-def _adam(items: Sequence[Item], verdict: Verdict, seed: int, backend: str) -> Any:
+def _adam(items: Sequence[Item], verdict: GradientCheck, seed: int, backend: str) -> Any:
     return adam.step(items, verdict, jnp.int32(seed), backend)

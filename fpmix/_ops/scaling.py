@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fpmix._ops import ffi, partitioned
+from fpmix._backends import ffi
+from fpmix._backends.native import Target
+from fpmix._ops import partitioned
 from fpmix._ops.leaves import Leaves, result_dtype
-from fpmix._ops.native import Target
 from fpmix._ops.primitive import Batch, Function, Operation, mapped
 from fpmix._ops.varying import varying_axes
 from fpmix_kernels import abi, scale_rule
-from fpmix_kernels.backend import Request, Work, choose, request_for
-from fpmix_kernels.portable import scaling as portable
+from fpmix_kernels.backends.portable import scaling as portable
+from fpmix_kernels.backends.selection import Request, Work, choose, request_for
 from fpmix_kernels.scale_rule import COUNTERS, STATE_DTYPES, ScalerState, ScaleRule
 
 Arrays = list[jax.Array]
@@ -155,7 +156,7 @@ def _portable(write: bool, grads: Arrays, add_to: Arrays | None, scale: Any, add
 
 
 def _pallas(platform: str, request: Request, grads: Arrays, *others: Any) -> Unscaled:
-    from fpmix_kernels.pallas.unscale import unscale
+    from fpmix_kernels.backends.pallas.unscale import unscale
 
     if any(x.dtype == jnp.float64 for x in grads):
         choose(request, platform, obstacle="it takes no float64")

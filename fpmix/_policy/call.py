@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from fpmix._policy.interpreter import Traced
 from fpmix._policy.survey import Finding, survey
-from fpmix.config import Policy
-from fpmix.config.casting import cast_arrays
-from fpmix.config.explanation import Untouched
-from fpmix.config.rules import check_rules
-from fpmix.config.weights import Origin
-from fpmix_kernels.portable.scaling import widened
+from fpmix_core.policy.casting import cast_arrays
+from fpmix_core.policy.explanation import Untouched
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.rules import check_rules
+from fpmix_core.policy.weights import Origin
+from fpmix_kernels.backends.portable.scaling import widened
 
 _findings: contextvars.ContextVar[list[Finding] | None] = contextvars.ContextVar("findings", default=None)
 

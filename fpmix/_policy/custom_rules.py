@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from fpmix import _trees
-from fpmix.config.weights import Origins
+from fpmix_core.policy.weights import Origins
 
 Function = Callable[..., list[Any]]
 # narrowed(function, origins, *arrays) runs a function under the policy.

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 
 from fpmix import _trees
-from fpmix._ops import native
+from fpmix._backends import native
 from fpmix._policy.call import recording
 from fpmix._policy.survey import Finding
 from fpmix._policy.wrap import is_module, wrap
-from fpmix.config import Policy, Recipe
-from fpmix.config.explanation import Explanation
+from fpmix_core.policy.explanation import Explanation
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.recipe import Recipe
 
 
 def explain(model: Any, policy: Policy | Recipe | str, /, *inputs: Any, **kwargs: Any) -> Explanation:

@@ -14,10 +14,11 @@ from flax.linen.transforms import lift_transform
 from fpmix import _trees
 from fpmix._policy import subclass
 from fpmix._policy.call import call, path_name
-from fpmix.config import Policy
-from fpmix.config.explanation import Untouched
-from fpmix.config.rules import check_rules
-from fpmix_kernels.portable.scaling import widened
+from fpmix_core.policy.explanation import Untouched
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.rules import check_rules
+from fpmix_kernels.backends.portable.scaling import widened
+from fpmix_kernels.pickling import pickled_as
 
 
 def wrap(module: nn.Module, policy: Policy) -> nn.Module:
@@ -27,6 +28,7 @@ def wrap(module: nn.Module, policy: Policy) -> nn.Module:
     return wrapped
 
 
+@pickled_as("fpmix._wrapped_linen_type")
 @functools.cache
 def _wrapped_type(base: Any, policy: Policy) -> type:
     warned: set[Untouched] = set()

@@ -11,9 +11,10 @@ from flax import nnx
 from fpmix import _trees
 from fpmix._policy import subclass
 from fpmix._policy.call import call
-from fpmix.config import Policy
-from fpmix.config.explanation import Untouched
-from fpmix.config.rules import check_rules
+from fpmix_core.policy.explanation import Untouched
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.rules import check_rules
+from fpmix_kernels.pickling import pickled_as
 
 
 def wrap(module: nnx.Module, policy: Policy) -> nnx.Module:
@@ -28,6 +29,7 @@ def wrap(module: nnx.Module, policy: Policy) -> nnx.Module:
     return wrapped
 
 
+@pickled_as("fpmix._wrapped_nnx_type")
 @functools.cache
 def _wrapped_type(base: Any, policy: Policy) -> type:
     warned: set[Untouched] = set()

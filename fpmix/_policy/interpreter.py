@@ -12,9 +12,8 @@ from jax.extend import core, source_info_util
 
 from fpmix._policy import custom_rules, jaxprs, origins, products
 from fpmix._policy.shared_casts import SharedCasts
-from fpmix.config import Policy
-from fpmix.config.policy import policy_without_fp8
-from fpmix.config.weights import Origins
+from fpmix_core.policy.policy import Policy, policy_without_fp8
+from fpmix_core.policy.weights import Origins
 
 _observer: contextvars.ContextVar[Any] = contextvars.ContextVar("observer", default=None)
 

@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend import core
 
 from fpmix._policy import jaxprs
-from fpmix.config.weights import CONSTANT, Kind, Origin, Origins, of_result
+from fpmix_core.policy.weights import CONSTANT, Kind, Origin, Origins, of_result
 
 _KINDS = {
     **dict.fromkeys(jaxprs.PRODUCTS, Kind.PRODUCT),

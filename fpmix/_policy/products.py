@@ -8,10 +8,10 @@ from jax.extend import core
 
 from fpmix._ops import dot, fp8
 from fpmix._policy.shared_casts import SharedCasts
-from fpmix.config import Policy, Recipe
-from fpmix.config.policy import Decision, decide
-from fpmix.config.precision import DTYPE_NAMES
-from fpmix.config.weights import SUMS_NOTHING, Origins, builds_a_weight, sums_nothing, weight_of
+from fpmix_core.policy.policy import Decision, Policy, decide
+from fpmix_core.policy.precision import DTYPE_NAMES
+from fpmix_core.policy.recipe import Recipe
+from fpmix_core.policy.weights import SUMS_NOTHING, Origins, builds_a_weight, sums_nothing, weight_of
 
 # The name scope around a product that a policy has already decided, so that an outer one leaves it.
 _DECIDED = "fpmix_policy"

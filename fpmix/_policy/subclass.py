@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fpmix.config import Policy
+from fpmix_core.policy.policy import Policy
+from fpmix_kernels.pickling import pickled_as
 
 
 def own_methods(cls: type, framework_base: type) -> dict[str, Callable[..., Any]]:
@@ -51,5 +52,6 @@ def unwrapped_type(module: Any) -> type:
     return vars(type(module)).get("_fpmix_base", type(module))
 
 
+@pickled_as("fpmix._blank_module")
 def _blank(factory: Callable[[type, Policy], type], base: type, policy: Policy) -> Any:
     return object.__new__(factory(base, policy))

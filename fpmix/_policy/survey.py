@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fpmix._policy import jaxprs, origins, products
-from fpmix.config import Policy
-from fpmix.config.explanation import Product, Untouched
-from fpmix.config.weights import Origins, weight_of
+from fpmix_core.policy.explanation import Product, Untouched
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.weights import Origins, weight_of
 
 
 class Finding(NamedTuple):

@@ -9,8 +9,9 @@ import jax
 
 from fpmix import _trees
 from fpmix._policy.call import call, path_name
-from fpmix.config import Policy, Recipe
-from fpmix.config.explanation import Untouched
+from fpmix_core.policy.explanation import Untouched
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.recipe import Recipe
 
 Model = TypeVar("Model")
 

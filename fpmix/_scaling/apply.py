@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from fpmix import _trees
-from fpmix._lowbit.state import AdamState
-from fpmix._scaling import handoff, nesting
-from fpmix._scaling.scaler import unless
+from fpmix._scaling import nesting
 from fpmix._scaling.state import scaler_state
+from fpmix._state import handoff
+from fpmix._state.adam import AdamState
+from fpmix._state.scaler import unless
 from fpmix_kernels.scale_rule import ScalerState
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fpmix import _trees
 from fpmix._scaling.state import scaler_state
-from fpmix_kernels.portable import scaling as portable
+from fpmix_kernels.backends.portable import scaling as portable
 
 
 def scale_loss(loss: Any, opt_state: Any) -> Any:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from fpmix import _trees
-from fpmix._lowbit.state import AdamState
-from fpmix._policy.masters import MasterState
-from fpmix._scaling import handoff
-from fpmix._scaling.scaler import Scaler
+from fpmix._optim.masters import MasterState
+from fpmix._state import handoff
+from fpmix._state.adam import AdamState
+from fpmix._state.scaler import Scaler
 from fpmix_kernels.scale_rule import ScalerState
 
 _CLIP_THE_SUM = "fpmix.dynamic_scale(optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), adamw), k))"

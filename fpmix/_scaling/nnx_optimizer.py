@@ -5,8 +5,10 @@ from typing import Any
 from flax import nnx
 
 from fpmix._scaling.apply import apply_gradients, steps_taken
+from fpmix_kernels.pickling import pickled_as
 
 
+@pickled_as("fpmix.nnx.Optimizer")
 class Optimizer(nnx.Optimizer):
     """`nnx.Optimizer` with exact skips: on overflow, only the scaler's state changes."""
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fpmix import _trees
-from fpmix.config import scaler_dict
+from fpmix_core.scaling import scaler_dict
 from fpmix_kernels.scale_rule import STATE_DTYPES, ScalerState, ScaleRule
 
 

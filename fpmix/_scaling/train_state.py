@@ -7,8 +7,10 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from fpmix._scaling.apply import apply_gradients, steps_taken
+from fpmix_kernels.pickling import pickled_as
 
 
+@pickled_as("fpmix.linen.TrainState")
 class TrainState(train_state.TrainState):
     """Flax's `TrainState` with exact skips: on overflow, only the scaler's state changes."""
 

@@ -10,11 +10,13 @@ import numpy as np
 import optax
 
 from fpmix import _trees
-from fpmix._scaling import handoff, nesting
-from fpmix._scaling.scaler import Scaler, unless
+from fpmix._scaling import nesting
 from fpmix._scaling.state import as_arrays, scaler_state
+from fpmix._state import handoff
+from fpmix._state.scaler import Scaler, unless
 from fpmix_kernels import scale_rule
-from fpmix_kernels.moments import Verdict
+from fpmix_kernels.moments import GradientCheck
+from fpmix_kernels.pickling import pickled_as
 from fpmix_kernels.scale_rule import ScalerState
 
 _INEXACT_SKIP = """\
@@ -24,6 +26,7 @@ gradients, so momentum and weight decay still move the weights. For an exact ski
     tx = fpmix.dynamic_scale(optimizer)"""
 
 
+@pickled_as("fpmix._ScaledState")
 class ScaledState(NamedTuple):
     """The state of `dynamic_scale(inner)`."""
 
@@ -75,7 +78,7 @@ def _checked_norm(scaler: Scaler, grads: Any) -> jax.Array | None:
 def _unscaled(scaler: Scaler, grads: Any, scale: jax.Array, norm: jax.Array, step: handoff.Step) -> Any:
     """Unscales finite gradients, and offers to leave that to an fpmix optimizer."""
     unscaled = scaler.unscale(grads, scale, norm)
-    step.offer_unscaling(unscaled, grads, Verdict(scale, scaler.clip_factor(norm), jnp.bool(False), norm))
+    step.offer_unscaling(unscaled, grads, GradientCheck(scale, scaler.clip_factor(norm), jnp.bool(False), norm))
     return unscaled
 
 

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpmix.config import Policy, Recipe
-from fpmix.config.auditing.advice import Limits, advise
-from fpmix.config.auditing.records import Records
-from fpmix.config.auditing.report import Audit
-from fpmix_kernels.portable.scaling import widened
+from fpmix_core.audit.advice import Limits, advise
+from fpmix_core.audit.records import Records
+from fpmix_core.audit.report import Audit
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.recipe import Recipe
+from fpmix_kernels.backends.portable.scaling import widened
 from fpmix_torch._audit import nonfinite
 from fpmix_torch._audit.observer import Observer
-from fpmix_torch._ops import namespace as xp
+from fpmix_torch._backends import namespace as xp
+from fpmix_torch._distributed.profile import check_unsharded
 from fpmix_torch._ops import scaling
 from fpmix_torch._policy.wrap import check, installed
-from fpmix_torch._sharding.profile import check_unsharded
 
 
 def audit(

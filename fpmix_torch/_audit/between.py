@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fpmix.config.auditing.records import Record
+from fpmix_core.audit.records import Record
 
 # Casts, and what autocast runs in float32 on a GPU.
 _WIDENING = ("float", "double", "to", "type", "type_as", "exp", "expm1", "pow", "square", "sum", "cumsum", "prod")

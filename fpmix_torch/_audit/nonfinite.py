@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fpmix.config.auditing.blame import FINITE, INFINITE, NAN, Blame
+from fpmix_core.audit.blame import FINITE, INFINITE, NAN, Blame
 from fpmix_kernels.formats import dtype_name
 
 

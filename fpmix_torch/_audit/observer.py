@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fpmix.config import Policy, Recipe
-from fpmix.config.auditing.records import Record, Records, casts_of
-from fpmix.config.policy import decide, without_fp8
+from fpmix_core.audit.records import Record, Records, casts_of
+from fpmix_core.policy.policy import Policy, decide, without_fp8
+from fpmix_core.policy.recipe import Recipe
 from fpmix_kernels import contraction
-from fpmix_kernels.portable.statistics import EXPONENTS, Meter
+from fpmix_kernels.backends.portable.statistics import EXPONENTS, Meter
 from fpmix_torch import ops
 from fpmix_torch._audit.between import Between
-from fpmix_torch._ops import namespace as xp
+from fpmix_torch._backends import namespace as xp
 from fpmix_torch._policy import contractions, functions, marks
 
 _METER = Meter(xp, ops, lambda x: x, lambda exponents: torch.bincount(exponents, minlength=EXPONENTS))

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels import abi
-from fpmix_kernels.backend import Work
+from fpmix_kernels.backends.portable import adam as portable
+from fpmix_kernels.backends.selection import Work
 from fpmix_kernels.formats import QTensor
-from fpmix_kernels.moments import Item, Verdict, as_rows
-from fpmix_kernels.portable import adam as portable
-from fpmix_torch._ops import namespace as xp
-from fpmix_torch._ops import native
+from fpmix_kernels.moments import GradientCheck, Item, as_rows
+from fpmix_torch._backends import namespace as xp
+from fpmix_torch._backends import native
 
 _TYPES = {**native.TYPES, torch.float8_e4m3fn: abi.E4M3, torch.uint8: abi.U8, torch.int16: abi.I16}
 
 
-def step_(items: Sequence[Item], verdict: Verdict, seed: int, backend: str | None = None) -> None:
+def step_(items: Sequence[Item], verdict: GradientCheck, seed: int, backend: str | None = None) -> None:
     """Steps items that lie on one device, and counts the step, unless the verdict is an overflow."""
     device = items[0].weight.device
-    verdict = Verdict(*(x.to(device) for x in verdict))
+    verdict = GradientCheck(*(x.to(device) for x in verdict))
     seed_array = torch.full((), seed, dtype=torch.int32, device=device)
     if native.chosen(backend, device, Work("adam")) == "native":
         strided = [item for item in items if not _is_contiguous(item)]
@@ -45,7 +45,7 @@ def _is_contiguous(item: Item) -> bool:
     return item.weight.is_contiguous() and (isinstance(item.grad, QTensor) or item.grad.is_contiguous())
 
 
-def _native(items: Sequence[Item], verdict: Verdict, seed: Tensor) -> None:
+def _native(items: Sequence[Item], verdict: GradientCheck, seed: Tensor) -> None:
     table = array.array("q")  # rows of `fpmix_adam_item`
     for weight, grad, moments, settings, steps_taken, flags, number, first in items:
         grad, grad_scale = (grad.data, grad.scale) if isinstance(grad, QTensor) else (grad, None)

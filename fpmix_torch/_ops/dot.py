@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from fpmix.config.recipe import Recipe, as_recipe, plan_of
+from fpmix_core.policy.recipe import Recipe, as_recipe, spec_of
 from fpmix_kernels import contraction, linear
-from fpmix_torch._ops import namespace as xp
-from fpmix_torch._ops import native
+from fpmix_torch._backends import namespace as xp
+from fpmix_torch._backends import native
 from fpmix_torch._ops.fp8 import Kernels, check_tensors
 
 
@@ -31,7 +31,7 @@ def contract(
     lhs: Tensor, rhs: Tensor, dimensions: Any, weight: int, recipe: Recipe, dtype: Any, backend: str | None = None
 ) -> Tensor:
     """JAX's `dot_general` in FP8, where operand number `weight` is the weight."""
-    kernels, plan = Kernels(backend, in_a_layer=True), plan_of(recipe)
+    kernels, spec = Kernels(backend, in_a_layer=True), spec_of(recipe)
 
     def multiply(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
         if x.ndim == 3:
@@ -43,10 +43,10 @@ def contract(
             w, flipped = w.T, not flipped
         # Under torch.compile, torch 2.11 takes `is_exporting()` itself to be true.
         if torch.compiler._is_exporting_flag:
-            cast = linear.cast_input(kernels, plan, x.detach(), wants_dw=False)
-            y, _ = linear.forward(kernels, plan, cast, w.detach(), flipped, False, dtype)
+            cast = linear.cast_input(kernels, spec, x.detach(), wants_dw=False)
+            y, _ = linear.forward(kernels, spec, cast, w.detach(), flipped, False, dtype)
             return _without_gradients(y, x, w)
-        return _Product.apply(x, w, kernels, plan, flipped, (_wants_grad(x), _wants_grad(w)), dtype)[0]
+        return _Product.apply(x, w, kernels, spec, flipped, (_wants_grad(x), _wants_grad(w)), dtype)[0]
 
     return contraction.contract(xp, multiply, lhs, rhs, dimensions, weight)
 
@@ -61,10 +61,10 @@ class _Product(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, w: Tensor, kernels: Kernels, plan: Any, flipped: bool, wanted: Any, dtype: Any) -> Any:
+    def forward(x: Tensor, w: Tensor, kernels: Kernels, spec: Any, flipped: bool, wanted: Any, dtype: Any) -> Any:
         wants_dx, wants_dw = wanted
-        cast = linear.cast_input(kernels, plan, x, wants_dw)
-        y, saved = linear.forward(kernels, plan, cast, w, flipped, wants_dx, dtype)
+        cast = linear.cast_input(kernels, spec, x, wants_dw)
+        y, saved = linear.forward(kernels, spec, cast, w, flipped, wants_dx, dtype)
         if torch.compiler.is_compiling():
             # torch 2.11 silently gives zero gradients if an earlier step here made this very tensor,
             # as it did when `.to(dtype)` had nothing to do, or an operation worked in place.
@@ -73,7 +73,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        x, w, ctx.kernels, ctx.plan, ctx.flipped, _, _ = inputs
+        x, w, ctx.kernels, ctx.spec, ctx.flipped, _, _ = inputs
         ctx.dtypes = x.dtype, w.dtype
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[x for x in output[2:] if x is not None])
@@ -84,9 +84,9 @@ class _Product(torch.autograd.Function):
         if dy is None:
             return (None,) * 7
         anchor, *arrays = ctx.saved_tensors
-        saved = linear.from_arrays(ctx.plan, *arrays)
+        saved = linear.from_arrays(ctx.spec, *arrays)
         with torch.no_grad():
-            grads = linear.backward(ctx.kernels, ctx.plan, saved, dy, ctx.flipped, ctx.dtypes)
+            grads = linear.backward(ctx.kernels, ctx.spec, saved, dy, ctx.flipped, ctx.dtypes)
         if torch.is_grad_enabled():
             grads = tuple(None if g is None else _FirstOrderOnly.apply(g, anchor, dy) for g in grads)  # type: ignore[assignment]
         return *grads, None, None, None, None, None

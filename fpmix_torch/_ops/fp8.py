@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fpmix_kernels import formats
-from fpmix_kernels.backend import Work, product_of
+from fpmix_kernels.backends.portable import fp8 as portable
+from fpmix_kernels.backends.selection import Work, product_of
 from fpmix_kernels.formats import FORMATS, Block, QTensor, as_tile
-from fpmix_kernels.portable import fp8 as portable
-from fpmix_torch._ops import namespace as xp
-from fpmix_torch._ops import native, native_fp8, pallas, scaling
+from fpmix_torch._backends import namespace as xp
+from fpmix_torch._backends import native, native_fp8, pallas
+from fpmix_torch._ops import scaling
 
 pytree.register_pytree_node(
     QTensor,

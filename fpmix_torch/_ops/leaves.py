@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fpmix_torch._backends.native import TYPES
 from fpmix_torch._ops import shards
-from fpmix_torch._ops.native import TYPES
 
 
 class Leaves:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpmix_kernels.backend import Work
+from fpmix_kernels.backends.selection import Work
 from fpmix_kernels.formats import QTensor, dtype_name, has_scales_along_rows
 from fpmix_kernels.known_answers.case import Arrays, Case, Probe
-from fpmix_kernels.moments import Item, Verdict
+from fpmix_kernels.moments import GradientCheck, Item
 from fpmix_torch import ops
 from fpmix_torch._ops import adam, fp8, scaling
 
@@ -66,7 +66,7 @@ def _product(work: Work, a: Tensor, b: Tensor, backend: str) -> list[Tensor]:
     return [multiply(left, right, dtype, work.fast_accumulation) for left, right in routes]
 
 
-def _adam(items: Sequence[Item], verdict: Verdict, seed: int, backend: str) -> Any:
+def _adam(items: Sequence[Item], verdict: GradientCheck, seed: int, backend: str) -> Any:
     adam.step_(items, verdict, seed, backend)
     return [(item.weight, item.moments) for item in items]
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels import scale_rule
-from fpmix_kernels.backend import Work
-from fpmix_kernels.portable import scaling as portable
+from fpmix_kernels.backends.portable import scaling as portable
+from fpmix_kernels.backends.selection import Work
 from fpmix_kernels.scale_rule import COUNTERS, STATE_DTYPES, ScalerState, ScaleRule
-from fpmix_torch._ops import layout, native, native_scaling, pallas
-from fpmix_torch._ops import namespace as xp
+from fpmix_torch._backends import layout, native, native_scaling, pallas
+from fpmix_torch._backends import namespace as xp
 from fpmix_torch._ops.leaves import Leaves
 
 Tensors = list[Tensor]

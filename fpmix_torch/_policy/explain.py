@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fpmix.config import Policy, Recipe
-from fpmix.config.explanation import Explanation
-from fpmix_torch._ops import native
+from fpmix_core.policy.explanation import Explanation
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.recipe import Recipe
+from fpmix_torch._backends import native
 from fpmix_torch._policy.wrap import check, installed
 
 

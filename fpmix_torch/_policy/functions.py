@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpmix.config.weights import Kind
+from fpmix_core.policy.weights import Kind
 
 
 class Signature(NamedTuple):

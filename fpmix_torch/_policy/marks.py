@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpmix.config.weights import CONSTANT, Kind, Origin, of_result
+from fpmix_core.policy.weights import CONSTANT, Kind, Origin, of_result
 from fpmix_torch._policy.functions import tensors_in
 
 

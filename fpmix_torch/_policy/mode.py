@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fpmix.config import Policy, Recipe, rules
-from fpmix.config.explanation import Product, Untouched
-from fpmix.config.policy import decide, without_fp8
-from fpmix.config.precision import DTYPE_NAMES
-from fpmix.config.weights import SUMS_NOTHING, Kind, builds_a_weight, weight_of
+from fpmix_core.policy import rules
+from fpmix_core.policy.explanation import Product, Untouched
+from fpmix_core.policy.policy import Policy, decide, without_fp8
+from fpmix_core.policy.precision import DTYPE_NAMES
+from fpmix_core.policy.recipe import Recipe
+from fpmix_core.policy.weights import SUMS_NOTHING, Kind, builds_a_weight, weight_of
+from fpmix_kernels.pickling import pickled_as
 from fpmix_torch._ops import dot
 from fpmix_torch._policy import contractions, functions, marks, recomputation
 
@@ -26,6 +28,7 @@ _HALF = (torch.float16, torch.bfloat16)
 torch.compiler.assume_constant_result(rules.matches)
 
 
+@pickled_as("fpmix_torch._Wrapping")
 @dataclasses.dataclass(eq=False)
 class Wrapping:
     """What all the modules of one wrapped model share."""

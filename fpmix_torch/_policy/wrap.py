@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fpmix.config import Policy, Recipe
-from fpmix.config.casting import cast_tensors
-from fpmix.config.rules import check_rules
+from fpmix_core.policy.casting import cast_tensors
+from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.recipe import Recipe
+from fpmix_core.policy.rules import check_rules
+from fpmix_kernels.pickling import pickled_as
 from fpmix_torch._ops import shards
 from fpmix_torch._policy import functions, marks
 from fpmix_torch._policy.mode import DTYPES, Wrapping, active_mode, entered
@@ -128,10 +130,12 @@ def install(model: nn.Module, policy: Policy, everywhere: bool = False) -> Wrapp
 _OVERRIDES = ("forward", "_replicate_for_data_parallel")
 
 
+@pickled_as("fpmix_torch._refuse_replication")
 def _refuse() -> None:
     raise RuntimeError("nn.DataParallel's replicas would lose the policy. Use DistributedDataParallel.")
 
 
+@pickled_as("fpmix_torch._Forward")
 class Forward:
     """Stands in for a module's `forward`.
 

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels import scale_rule
-from fpmix_kernels.moments import Verdict
+from fpmix_kernels.moments import GradientCheck
+from fpmix_kernels.pickling import pickled_as
 from fpmix_kernels.scale_rule import ScaleRule
-from fpmix_torch._lowbit.adam import Adam
 from fpmix_torch._ops import scaling as ops
+from fpmix_torch._optim.adam import Adam
 from fpmix_torch._scaling import gradients
 from fpmix_torch._scaling.keeper import Keeper, map_tensors
 from fpmix_torch._scaling.ledger import Entry, Ledger, parameters
 
 
+@pickled_as("fpmix_torch.GradScaler")
 class GradScaler(torch.amp.GradScaler):
     """A drop-in for `torch.amp.GradScaler`, with limits on the scale and fused clipping.
 
@@ -111,7 +113,7 @@ class GradScaler(torch.amp.GradScaler):
             entry = self._ledger.check(optimizer, self._keeper.state.loss_scale)
         entry = entry or self._unscale(optimizer)
         scale = None if entry.unscaled else self._keeper.state.loss_scale
-        verdict = Verdict(scale, torch.ones_like(entry.norm), entry.found_inf, entry.norm)
+        verdict = GradientCheck(scale, torch.ones_like(entry.norm), entry.found_inf, entry.norm)
         lent: dict[str, Any] = {"_fpmix_verdict": verdict} if is_ours else {}
         # A fused optimizer can skip by itself, which spares a GPU the sync. Not torch's on its first
         # step, though, when it would create state.

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels import scale_rule
+from fpmix_kernels.backends.portable import scaling as portable
 from fpmix_kernels.formats import QTensor
-from fpmix_kernels.portable import scaling as portable
-from fpmix_torch._lowbit.fp8_gradient import value_of
-from fpmix_torch._ops import fp8, layout, shards
-from fpmix_torch._ops import namespace as xp
+from fpmix_torch._backends import layout
+from fpmix_torch._backends import namespace as xp
+from fpmix_torch._ops import fp8, shards
 from fpmix_torch._ops import scaling as ops
+from fpmix_torch._optim.fp8_gradient import value_of
 
 
 def of(params: Iterable[Tensor]) -> list[Any]:

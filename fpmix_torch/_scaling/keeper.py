@@ -7,16 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from fpmix.config import scaler_dict
+from fpmix_core.scaling import scaler_dict
 from fpmix_kernels import scale_rule
-from fpmix_kernels.portable import scaling as portable
+from fpmix_kernels.backends.portable import scaling as portable
+from fpmix_kernels.pickling import pickled_as
 from fpmix_kernels.scale_rule import ScalerState, ScaleRule
-from fpmix_torch._ops import namespace as xp
+from fpmix_torch._backends import namespace as xp
 from fpmix_torch._ops import scaling as ops
 
 _SKIPS_BEFORE_WARNING = 100
 
 
+@pickled_as("fpmix_torch._LossScale")
 class Keeper:
     """Its state lies on the device of the first tensor that it scales, and changes in place."""
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpmix_torch._lowbit.fp8_gradient import StandIn
 from fpmix_torch._ops import scaling as ops
 from fpmix_torch._ops.shards import local
+from fpmix_torch._optim.fp8_gradient import StandIn
 from fpmix_torch._scaling import gradients
 
 

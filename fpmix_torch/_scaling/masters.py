@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpmix_kernels.pickling import pickled_as
+
 HALF = (torch.float16, torch.bfloat16)
 
 
+@pickled_as("fpmix_torch._Masters")
 class Masters:
     def __init__(self) -> None:
         self.weights: dict[Tensor, Tensor] = {}

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpmix.config import scaler_dict
+from fpmix_core.scaling import scaler_dict
 from fpmix_kernels import scale_rule
+from fpmix_kernels.pickling import pickled_as
 from fpmix_torch._ops.shards import local
 from fpmix_torch._scaling.grad_scaler import GradScaler
 from fpmix_torch._scaling.ledger import parameters
@@ -23,6 +24,7 @@ def _is_set(grad: Tensor | None) -> bool:
     return grad is not None and bool(local(grad).any())
 
 
+@pickled_as("fpmix_torch._ScaledOptimizer")
 class ScaledOptimizer(torch.optim.Optimizer):
     """An optimizer with a loss scaler inside, and float32 masters for half-precision weights.
 

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels import scale_rule
+from fpmix_kernels.pickling import pickled_as
 from fpmix_torch._ops import scaling as ops
 from fpmix_torch._scaling.keeper import Keeper, map_tensors
 
 
+@pickled_as("fpmix_torch.TensorScaler")
 class TensorScaler:
     """A loss scaler for code that keeps its own gradients.
 

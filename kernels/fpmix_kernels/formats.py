@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpmix_kernels import abi
+from fpmix_kernels.pickling import pickled_as
 from fpmix_kernels.scale_rule import LARGEST_SCALE, SMALLEST_SCALE
 
 
@@ -26,6 +27,7 @@ Block = tuple[int, int] | None
 BLOCKS: tuple[Block, ...] = (None, (1, -1), (1, 32), (1, 128), (128, 128))
 
 
+@pickled_as("fpmix.config._QTensor")
 @dataclasses.dataclass(frozen=True, eq=False)
 class QTensor:
     """An FP8 array whose values are `data * scale`. It is a pytree, and unpacks into its three fields."""

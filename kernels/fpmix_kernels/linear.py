@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from fpmix_kernels.backend import Work
+from fpmix_kernels.backends.selection import Work
 from fpmix_kernels.formats import Block, QTensor, blas_scale_of, check_float, operand
 
 
-class Plan(NamedTuple):
+class Spec(NamedTuple):
     """What a recipe comes to. Tiles lie along the contraction of whichever product they serve."""
 
     block: Block
@@ -52,23 +52,23 @@ def as_arrays(saved: Saved) -> list[Any]:
     ]
 
 
-def from_arrays(plan: Plan, *arrays: Any) -> Saved:
+def from_arrays(spec: Spec, *arrays: Any) -> Saved:
     x, x_scale, x_blas_scale, w, w_scale, w_blas_scale = arrays
     return Saved(
-        x if x_scale is None else operand(x, x_scale, plan.block, x_blas_scale),
-        None if w is None else operand(w, w_scale, plan.weight_block, w_blas_scale),
+        x if x_scale is None else operand(x, x_scale, spec.block, x_blas_scale),
+        None if w is None else operand(w, w_scale, spec.weight_block, w_blas_scale),
     )
 
 
-def products(plan: Plan, dtype: str) -> list[Work]:
+def products(spec: Spec, dtype: str) -> list[Work]:
     """The FP8 products of a layer whose input has this dtype: forward, then for each gradient."""
-    blocks = plan.block, plan.weight_block
+    blocks = spec.block, spec.weight_block
     works = [
-        Work("matmul_nt", blocks, ("e4m3", "e4m3"), dtype, plan.fast_accumulation),
-        Work("matmul_nt", blocks, (plan.grad_format, "e4m3"), dtype),
+        Work("matmul_nt", blocks, ("e4m3", "e4m3"), dtype, spec.fast_accumulation),
+        Work("matmul_nt", blocks, (spec.grad_format, "e4m3"), dtype),
     ]
-    if plan.fp8_weight_grad:
-        works.append(Work("matmul_nt", (plan.block, plan.block), ("e4m3", plan.grad_format)))
+    if spec.fp8_weight_grad:
+        works.append(Work("matmul_nt", (spec.block, spec.block), ("e4m3", spec.grad_format)))
     return works
 
 
@@ -82,35 +82,35 @@ def check(x: Any, w: Any) -> None:
         )
 
 
-def cast_input(kernels: Kernels, plan: Plan, x: Any, wants_dw: bool) -> tuple[QTensor, Any]:
+def cast_input(kernels: Kernels, spec: Spec, x: Any, wants_dw: bool) -> tuple[QTensor, Any]:
     """`x[M, K]` as forward takes it, and as the weight's gradient does. Products with one input can share both."""
-    xq, x_saved = kernels.quantize(x, "e4m3", plan.block, True, wants_dw and plan.fp8_weight_grad)
-    if wants_dw and not plan.fp8_weight_grad:
+    xq, x_saved = kernels.quantize(x, "e4m3", spec.block, True, wants_dw and spec.fp8_weight_grad)
+    if wants_dw and not spec.fp8_weight_grad:
         x_saved = kernels.to_bf16(x).T
     return xq, x_saved
 
 
 def forward(
-    kernels: Kernels, plan: Plan, cast: tuple[QTensor, Any], w: Any, flipped: bool, wants_dx: bool, dtype: Any
+    kernels: Kernels, spec: Spec, cast: tuple[QTensor, Any], w: Any, flipped: bool, wants_dx: bool, dtype: Any
 ) -> tuple[Any, Saved]:
     """`x[M, K] · w[K, N]`, where `cast` is `cast_input(x)`. If `flipped`, `w` is stored as [N, K]."""
     xq, x_saved = cast
     if flipped:
-        wq, w_saved = kernels.quantize(w, "e4m3", plan.weight_block, True, wants_dx)
+        wq, w_saved = kernels.quantize(w, "e4m3", spec.weight_block, True, wants_dx)
     else:
-        w_saved, wq = kernels.quantize(w, "e4m3", plan.weight_block, wants_dx, True)
+        w_saved, wq = kernels.quantize(w, "e4m3", spec.weight_block, wants_dx, True)
     # Never in backward, whose sums run over all the tokens.
-    return kernels.matmul_nt(xq, wq, dtype, plan.fast_accumulation), Saved(x_saved, w_saved)
+    return kernels.matmul_nt(xq, wq, dtype, spec.fast_accumulation), Saved(x_saved, w_saved)
 
 
-def backward(kernels: Kernels, plan: Plan, saved: Saved, dy: Any, flipped: bool, dtypes: Any) -> tuple[Any, Any]:
+def backward(kernels: Kernels, spec: Spec, saved: Saved, dy: Any, flipped: bool, dtypes: Any) -> tuple[Any, Any]:
     """The gradients of `x` and `w`, in their `dtypes`."""
     wants_dx, wants_dw = saved.w is not None, saved.x is not None
-    dyq, dy_t = kernels.quantize(dy, plan.grad_format, plan.block, wants_dx, wants_dw and plan.fp8_weight_grad)
+    dyq, dy_t = kernels.quantize(dy, spec.grad_format, spec.block, wants_dx, wants_dw and spec.fp8_weight_grad)
     dx = kernels.input_gradient(dyq, saved.w, dtypes[0]) if wants_dx else None
     if not wants_dw:
         return dx, None
     multiply: Callable[[Any, Any, Any], Any] = kernels.matmul_nt
-    if not plan.fp8_weight_grad:
+    if not spec.fp8_weight_grad:
         multiply, dy_t = kernels.bf16_matmul_nt, kernels.to_bf16(dy).T
     return dx, multiply(dy_t, saved.x, dtypes[1]) if flipped else multiply(saved.x, dy_t, dtypes[1])

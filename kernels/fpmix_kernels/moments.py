@@ -20,7 +20,7 @@ class Moments(NamedTuple):
     v_scale: Any = None
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
     """In the order of the C ABI. A rate is 1 - beta."""
 
     lr: Any
@@ -39,7 +39,7 @@ class Item(NamedTuple):
     """An array, or a `QTensor` in rows with tiles of (1, 128)."""
     moments: Moments
     settings: Any
-    """A float32 array of `Settings`."""
+    """A float32 array of `Hyperparameters`."""
     steps_taken: Any
     flags: int
     number: int
@@ -48,7 +48,7 @@ class Item(NamedTuple):
     """Of a shard, an int32 scalar: the number of its first value in the whole parameter."""
 
 
-class Verdict(NamedTuple):
+class GradientCheck(NamedTuple):
     """What is known of a step's gradients, which are to be divided by `scale` and multiplied by `factor`."""
 
     scale: Any

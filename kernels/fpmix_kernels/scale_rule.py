@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fpmix_kernels.pickling import pickled_as
+
 # Beyond these, a scale or its reciprocal is subnormal in float32, and so counts as zero.
 SMALLEST_SCALE = 2.0**-126
 LARGEST_SCALE = 2.0**126
 LARGEST_COUNT = 2**31 - 1
 
 
+@pickled_as("fpmix.config.ScalerState")
 class ScalerState(NamedTuple):
     """A loss scaler's state: seven scalar arrays."""
 
@@ -37,6 +40,7 @@ STATE_DTYPES = ScalerState("float32", "int32", "int32", "bool", "float32", "int3
 COUNTERS = ("growth_tracker", "hysteresis_tracker", "skipped_steps", "consecutive_skips")
 
 
+@pickled_as("fpmix.config.ScaleRule")
 @dataclasses.dataclass(frozen=True)
 class ScaleRule:
     """How a loss scale moves.

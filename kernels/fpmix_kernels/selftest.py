@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from fpmix_kernels.backend import Obstacle, Work
+from fpmix_kernels.backends.selection import Obstacle, Work
 from fpmix_kernels.known_answers import adam, casts, product, scaling
 from fpmix_kernels.known_answers.case import Arrays, Case, Probe
 

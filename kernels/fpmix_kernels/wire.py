@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fpmix_kernels.backends.portable.scaling import Array
 from fpmix_kernels.formats import QTensor, check_float
-from fpmix_kernels.portable.scaling import Array
 
 BLOCK = 128
 BYTES_PER_VALUE = 1 + 1 / BLOCK

@@ -15,7 +15,7 @@ import adam_reference as reference
 import fpmix
 import fpmix_torch
 from adam_reference import LEVELS
-from fpmix_kernels import library
+from fpmix_kernels.backends.native import library
 from support import FIXTURES, assert_same_bits, normal, relative_error, to_numpy, to_torch
 
 BF16 = ml_dtypes.bfloat16

@@ -12,7 +12,7 @@ import torch
 
 import fpmix
 import fpmix_torch
-from fpmix_kernels import library
+from fpmix_kernels.backends.native import library
 from support import FIXTURES, assert_same_bits, normal, scale_sequence, to_torch, unscaled
 
 STEPS = 16

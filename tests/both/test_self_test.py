@@ -9,25 +9,27 @@ import pytest
 import torch
 
 import fpmix_torch
-from fpmix import _doctor
 from fpmix._ops import probe as jax_probe
+from fpmix._setup import doctor
 from fpmix.config import Recipe, ScalerState
-from fpmix.config.explanation import Explanation, Product
-from fpmix.config.recipe import RECIPES, plan_of
-from fpmix_kernels import backend, library, linear, selftest
-from fpmix_kernels.backend import Work
+from fpmix_core.policy.explanation import Explanation, Product
+from fpmix_core.policy.recipe import RECIPES, spec_of
+from fpmix_kernels import linear, selftest
+from fpmix_kernels.backends import selection
+from fpmix_kernels.backends.native import library
+from fpmix_kernels.backends.portable import fp8 as portable_fp8
+from fpmix_kernels.backends.portable import rounding
+from fpmix_kernels.backends.portable import scaling as portable_scaling
+from fpmix_kernels.backends.selection import Work
 from fpmix_kernels.formats import QTensor
 from fpmix_kernels.known_answers import product as product_cases
-from fpmix_kernels.portable import fp8 as portable_fp8
-from fpmix_kernels.portable import rounding
-from fpmix_kernels.portable import scaling as portable_scaling
 from fpmix_torch._ops import probe as torch_probe
 from fpmix_torch._ops.fp8 import Kernels
 
 PROBES = {"jax": lambda: jax_probe.probe(jax.devices()[0]), "torch": lambda: torch_probe.probe(torch.device("cpu"))}
 WORKS = [
     *map(Work, ("unscale", "measure", "update_scale", "quantize", "adam")),
-    *dict.fromkeys(work for name in RECIPES for work in linear.products(plan_of(Recipe(name)), "bfloat16")),
+    *dict.fromkeys(work for name in RECIPES for work in linear.products(spec_of(Recipe(name)), "bfloat16")),
 ]
 # Each kernel once.
 KERNELS = WORKS[:6]
@@ -37,9 +39,9 @@ KERNELS = WORKS[:6]
 def choose(request, emulated, monkeypatch):
     """Chooses as for a GPU that has not been tried yet."""
     monkeypatch.delenv("FPMIX_BACKEND")
-    backend._warn_once.cache_clear()
+    selection._warn_once.cache_clear()
     trial = functools.partial(selftest.trial, object(), PROBES[request.param])
-    return lambda work, requested=None: backend.choose(requested, "cuda", work, trial=trial)
+    return lambda work, requested=None: selection.choose(requested, "cuda", work, trial=trial)
 
 
 def test_good_kernels_pass_even_from_inside_a_trace(choose):
@@ -146,7 +148,7 @@ def with_nan_as_zero(a, b):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_usual_faults_of_a_product_are_caught_at_the_loosest_tolerance(recipe, monkeypatch):
     monkeypatch.setattr(product_cases, "_ERROR", product_cases._FAST_ERROR)
-    work, probe = linear.products(plan_of(Recipe(recipe)), "bfloat16")[0], PROBES["torch"]()
+    work, probe = linear.products(spec_of(Recipe(recipe)), "bfloat16")[0], PROBES["torch"]()
     assert selftest.run(probe, "native", work) is None
     multiply = Kernels.matmul_nt
     for fault in (
@@ -268,7 +270,7 @@ def test_torchs_sync_debug_mode_is_lifted_and_put_back(monkeypatch):
 def test_doctor_tries_every_kernel_and_recipe_in_both_frameworks(monkeypatch):
     tried = []
     monkeypatch.setattr(selftest, "run", lambda probe, name, work: tried.append(work))
-    assert _doctor.doctor()
+    assert doctor.doctor()
     assert all(tried.count(work) == 2 for work in WORKS)
 
 
@@ -279,10 +281,10 @@ def test_doctor_finds_a_fault_in_the_portable_back_end(work, module, function, m
     right = getattr(module, function)
     monkeypatch.setenv("FPMIX_BACKEND", "portable")
     monkeypatch.setattr(module, function, lambda *arguments: jax.tree.map(lambda x: 2 * x, right(*arguments)))
-    monkeypatch.setattr(_doctor, "_every_work", lambda: [work])
+    monkeypatch.setattr(doctor, "_every_work", lambda: [work])
     jax.clear_caches()
     try:
-        assert not _doctor.doctor()
+        assert not doctor.doctor()
     finally:
         jax.clear_caches()
     assert capsys.readouterr().out.count(f"FAILED: portable: its {function} gives wrong results") == 2

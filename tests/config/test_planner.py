@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 import fpmix
 import fpmix_torch
 from fpmix.config import Plan
-from fpmix.config.planning import search
-from fpmix.config.planning.plan import solve
-from fpmix.config.planning.profile import Parameter, Profile
-from fpmix.config.planning.settings import Settings
+from fpmix_core.planning import search
+from fpmix_core.planning.plan import solve
+from fpmix_core.planning.profile import Parameter, Profile
+from fpmix_core.planning.settings import Settings
 from support import FIXTURES
 
 ROOM = {"memory_budget": 1e12, "world_size": 4}

@@ -6,7 +6,7 @@ import torch
 
 import fpmix_torch
 from fpmix import Policy, ScaleRule
-from fpmix_kernels import backend
+from fpmix_kernels.backends import selection
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,9 @@ def test_a_bad_policy(call, message):
 
 def test_the_argument_overrides_the_variable_which_overrides_the_default(monkeypatch):
     monkeypatch.delenv("FPMIX_BACKEND", raising=False)
-    assert [backend.choose(None, device).name for device in ("cpu", "tpu")] == ["native", "portable"]
+    assert [selection.choose(None, device).name for device in ("cpu", "tpu")] == ["native", "portable"]
     monkeypatch.setenv("FPMIX_BACKEND", "portable")
-    assert [backend.choose(name, "cpu").name for name in (None, "native")] == ["portable", "native"]
+    assert [selection.choose(name, "cpu").name for name in (None, "native")] == ["portable", "native"]
     monkeypatch.setenv("FPMIX_BACKEND", "fast")
     with pytest.raises(ValueError, match="FPMIX_BACKEND='fast'"):
-        backend.choose(None, "cpu")
+        selection.choose(None, "cpu")

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import builds
 import fpmix
-from fpmix._ops import native
+from fpmix._backends import native
 from gpu import traffic
 from gpu.h100 import HEADERS, QUICKLY, compiled, h100s
 from support import run

@@ -12,11 +12,11 @@ import torch
 import fp8_reference as reference
 import fpmix
 import fpmix_torch
-from fpmix._ops import native as in_jax
+from fpmix._backends import native as in_jax
 from fpmix._ops.fp8 import Kernels
-from fpmix.config.recipe import choice_for
-from fpmix_kernels.backend import Request, Work
-from fpmix_torch._ops import native
+from fpmix_core.policy.recipe import choice_for
+from fpmix_kernels.backends.selection import Request, Work
+from fpmix_torch._backends import native
 from support import DEVICE, PRODUCT_ERROR, assert_same_bits, normal, relative_error, to_torch
 
 needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

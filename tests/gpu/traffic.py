@@ -9,7 +9,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from fpmix_kernels import formats, library
+from fpmix_kernels import formats
+from fpmix_kernels.backends.native import library
 
 # These name a buffer, or part of one, and run nothing.
 BOOKKEEPING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "partition-id", "opt-barrier"}

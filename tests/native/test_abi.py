@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from builds import build, needs_the_shim
-from fpmix_kernels import library
+from fpmix_kernels.backends.native import library
 from support import ROOT, run
 
 ADDRESS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -DFPMIX_GENERIC_LANES=16 -Wno-psabi"

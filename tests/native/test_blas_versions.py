@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from builds import needs_the_shim
-from fpmix_kernels import abi, library
+from fpmix_kernels import abi
+from fpmix_kernels.backends.native import library
 
 pytestmark = needs_the_shim
 

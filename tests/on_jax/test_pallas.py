@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import fp8_reference as reference
 from fpmix import ops
-from fpmix_kernels.pallas.matmul import matmul_nt
-from fpmix_kernels.pallas.unscale import unscale
+from fpmix_kernels.backends.pallas.matmul import matmul_nt
+from fpmix_kernels.backends.pallas.unscale import unscale
 from support import assert_same_bits, normal, relative_error, unscaled
 
 TILES = [(None, None), ((1, -1), (1, -1)), ((1, 128), (128, 128))]

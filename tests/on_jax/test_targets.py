@@ -16,11 +16,14 @@ from jax.sharding import PartitionSpec as P
 import fp8_reference as reference
 import fpmix
 from fpmix import Recipe, ops
-from fpmix._ops import ffi, lowering, matmul
+from fpmix._backends import ffi, lowering
+from fpmix._backends.native import Target
+from fpmix._ops import matmul
 from fpmix._ops.casts import Quantize
-from fpmix._ops.native import Target
-from fpmix_kernels import backend, library, selftest
-from fpmix_kernels.backend import Request, product_of
+from fpmix_kernels import selftest
+from fpmix_kernels.backends import selection
+from fpmix_kernels.backends.native import library
+from fpmix_kernels.backends.selection import Request, product_of
 from support import DEVICE, assert_same_bits, normal, relative_error
 
 X, W, DY = reference.wide(0, 140, 150), reference.wide(1, 150, 135), reference.wide(2, 140, 135)
@@ -32,7 +35,7 @@ def _afresh(monkeypatch):
     monkeypatch.delenv("FPMIX_BACKEND", raising=False)
     # Where no CUDA library was built, the CPU's has the same handlers to be named.
     monkeypatch.setattr(library, "load", lambda device="cpu": library.host())
-    backend._warn_once.cache_clear()
+    selection._warn_once.cache_clear()
     yield
     jax.clear_caches()
 

@@ -6,7 +6,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from fpmix import ScalerState, ScaleRule, ops
-from fpmix_kernels.portable.scaling import rounded_exactly
+from fpmix_kernels.backends.portable.scaling import rounded_exactly
 from support import assert_close, assert_same_bits, normal, python, unscaled
 
 DTYPES = [np.float32, np.float16, jnp.bfloat16]

@@ -41,7 +41,8 @@ def test_a_wheel_built_from_the_sdist(repository, tmp_path):
     log = run(*build, *settings, "-o", tmp_path, repository).stdout
     (wheel,) = tmp_path.glob("*.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
-    assert {"fpmix/py.typed", "fpmix_torch/py.typed", "fpmix_kernels/py.typed", "fpmix/__init__.pyi"} <= names
+    assert {"fpmix/py.typed", "fpmix_torch/py.typed", "fpmix/__init__.pyi"} <= names
+    assert {"fpmix_core/py.typed", "fpmix_kernels/py.typed"} <= names
     assert ("fpmix_kernels/libfpmix_cuda.so" in names) == ("CUDA kernels are built with" in log)
     installed = install(wheel, tmp_path / "site")
     libraries = (tmp_path / "site" / "fpmix_kernels").glob("*.so")

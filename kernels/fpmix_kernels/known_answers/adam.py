@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from fpmix_kernels import abi
-from fpmix_kernels.backend import Work
+from fpmix_kernels.backends.selection import Work
 from fpmix_kernels.formats import QTensor, grid_shape
 from fpmix_kernels.known_answers import adam_reference, fp8_reference
 from fpmix_kernels.known_answers.case import FLOATS, Answers, Arrays, Case, Probe, exactly, uneven
-from fpmix_kernels.moments import BLOCK, Item, Moments, Settings, Verdict
+from fpmix_kernels.moments import BLOCK, GradientCheck, Hyperparameters, Item, Moments
 
 # Whole blocks, more than one group of threads takes; and rows that end inside a block, and are not aligned.
 _WHOLE, _ODD = (36, 512), (7, 203)
 _V_DTYPES = "float32", "int16", "uint8"
 _FLAGS = abi.DECOUPLED, abi.COUPLED | abi.MAXIMIZE, abi.DECOUPLED | abi.NESTEROV, 0
 # Each is large enough to show in the result.
-_SETTINGS = Settings(lr=0.5, m_rate=0.125, v_rate=0.03, eps=0.02, eps_root=0.01, decay=0.05)
+_SETTINGS = Hyperparameters(lr=0.5, m_rate=0.125, v_rate=0.03, eps=0.02, eps_root=0.01, decay=0.05)
 _SCALE, _FACTOR, _SEED, _STEPS_TAKEN = 6.0, 0.7, 12345, 2
 _FP8_BLOCK = (1, BLOCK)
 
@@ -75,7 +75,7 @@ def _step(probe: Probe, backend: str, items: list[Item], found_inf: bool) -> Cas
             inputs[f"grad {number}"] = grad
 
     def call(inputs: Arrays) -> Arrays:
-        verdict = Verdict(*(inputs[name] for name in Verdict._fields))
+        verdict = GradientCheck(*(inputs[name] for name in GradientCheck._fields))
         results = probe.adam([_on_device(item, inputs) for item in items], verdict, _SEED, backend)
         outputs: Arrays = {}
         for item, (weight, moments) in zip(items, results, strict=True):

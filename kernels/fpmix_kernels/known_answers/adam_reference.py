@@ -12,7 +12,7 @@ from fpmix_kernels import abi
 from fpmix_kernels.formats import QTensor
 from fpmix_kernels.known_answers import fp8_reference
 from fpmix_kernels.known_answers.case import Answer, Answers, near
-from fpmix_kernels.moments import BLOCK, Item, Moments, Settings
+from fpmix_kernels.moments import BLOCK, Hyperparameters, Item, Moments
 
 # Float32's error in a value, relative to the terms that it is made of.
 _ERROR = 1e-5
@@ -21,7 +21,7 @@ _GOLDEN = np.uint32(0x9E3779B9)
 
 def answers(item: Item, grad_factor: float, seed: int, stored: Moments) -> Answers:
     """For an item of NumPy matrices. m's codes are relative to the rest of what the kernel has `stored`."""
-    lr, m_rate, v_rate, eps, eps_root, decay = Settings(*item.settings.astype(np.float64))
+    lr, m_rate, v_rate, eps, eps_root, decay = Hyperparameters(*item.settings.astype(np.float64))
     count, weight = int(item.steps_taken) + 1, item.weight.astype(np.float64)
     grad = fp8_reference.dequantize(item.grad) if isinstance(item.grad, QTensor) else item.grad.astype(np.float64)
     grad = grad * (-grad_factor if item.flags & abi.MAXIMIZE else grad_factor)

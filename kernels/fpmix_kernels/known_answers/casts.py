@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fpmix_kernels.backend import Work
+from fpmix_kernels.backends.selection import Work
 from fpmix_kernels.formats import BLOCKS, Block, QTensor
 from fpmix_kernels.known_answers import fp8_reference as reference
 from fpmix_kernels.known_answers.case import FLOATS, Answers, Arrays, Case, Probe, exactly, spoiled, uneven

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fpmix_kernels.backend import Work
+from fpmix_kernels.backends.selection import Work
 from fpmix_kernels.known_answers import fp8_reference as reference
 from fpmix_kernels.known_answers.case import Answers, Arrays, Case, Probe, near, spoiled, uneven
 

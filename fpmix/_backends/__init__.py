@@ -1,0 +1,1 @@
+"""How JAX reaches each back end."""

@@ -1,0 +1,1 @@
+"""Every private name of Flax that fpmix touches, each with its reason."""

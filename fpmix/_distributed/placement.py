@@ -1,0 +1,91 @@
+"""Where a plan puts each parameter, and each array of an optimizer's state."""
+
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from fpmix import _trees
+from fpmix._distributed import models
+from fpmix._optim.masters import MasterState
+from fpmix._scaling.apply import with_sums_emptied
+from fpmix._state import handoff
+from fpmix._state.adam import AdamState
+from fpmix_core.planning.plan import Plan, for_model
+from fpmix_core.planning.profile import sharded_axis
+from fpmix_core.policy.precision import DTYPE_NAMES
+
+AXIS = "data"
+
+
+class Placement:
+    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+        self.plan, self.mesh = plan, mesh
+        self.axes = {p.name: sharded_axis(p, plan.world_size) for p in plan._profile.parameters}
+        self.resharded = {name for chunk in plan.chunks if chunk.reshard for name in chunk.parameters}
+        self.offloaded = {name for chunk in plan.chunks if chunk.offload for name in chunk.parameters}
+
+    def spec(self, name: str) -> P:
+        return P() if (axis := self.axes.get(name)) is None else P(*[None] * axis, AXIS)
+
+    def placed(self, params: Any) -> Any:
+        for_model(self.plan, "jax", models.named(params), {})
+
+        def place(keys: Any, x: Any) -> Any:
+            name = models.name_of(keys)
+            if name in self.axes and self.plan._by_name[name].large:
+                x = x.astype(DTYPE_NAMES[self.plan._settings.stored])
+            return _put(x, NamedSharding(self.mesh, self.spec(name)))
+
+        return jax.tree.map_with_path(place, params)
+
+    def optimizer(self, tx: Any) -> optax.GradientTransformationExtraArgs:
+        inner = handoff.as_inner(tx, "tx")
+
+        def init(params: Any) -> Any:
+            for_model(self.plan, "jax", models.named(params), {})
+            shapes = jax.eval_shape(inner.init, params)
+            if self.plan._settings.stored != "fp32" and not _trees.find(shapes, AdamState | MasterState):
+                raise ValueError(
+                    "this plan keeps weights in bf16, where a stock optimizer loses small updates. Use fpmix.adamw "
+                    "at the plan's opt_level, or plan with master_weights=True."
+                )
+            shardings = self._shardings(shapes)
+            return jax.tree.map(_put, jax.jit(inner.init, out_shardings=shardings)(params), shardings)
+
+        def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+            at_rest = self._shardings(state)
+            if self.offloaded:
+                state = jax.tree.map(_fetched, state, is_leaf=lambda x: isinstance(x, AdamState))
+            updates, state = inner.update(grads, state, params, **extra_args)
+            return updates, jax.tree.map(_put, with_sums_emptied(state), at_rest)
+
+        return optax.GradientTransformationExtraArgs(init, update)
+
+    def _shardings(self, state: Any) -> Any:
+        """An array belongs to the parameter whose path ends its own, and is split if it has that axis too."""
+
+        def sharding(keys: Any, x: Any) -> NamedSharding:
+            name = next((name for i in range(len(keys) + 1) if (name := models.name_of(keys[i:])) in self.axes), "")
+            axis = self.axes.get(name)
+            splits = axis is not None and axis < x.ndim and x.shape[axis] % self.mesh.size == 0
+            kind = "pinned_host" if name in self.offloaded and x.ndim else None
+            return NamedSharding(self.mesh, self.spec(name) if splits else P(), memory_kind=kind)
+
+        return jax.tree.map_with_path(sharding, state)
+
+
+def _fetched(x: Any) -> Any:
+    # fpmix's Adam fetches its moments itself, one parameter at a time.
+    return x if isinstance(x, AdamState) or not _trees.is_on_host(x) else jax.device_put(x, jax.memory.Space.Device)
+
+
+def _put(x: Any, sharding: NamedSharding) -> Any:
+    if not isinstance(x, jax.core.Tracer):
+        return jax.device_put(x, sharding)
+    if _trees.is_on_host(x):
+        return x
+    x = jax.lax.with_sharding_constraint(x, NamedSharding(sharding.mesh, sharding.spec))
+    return jax.device_put(x, jax.memory.Space.Host) if sharding.memory_kind == "pinned_host" else x

@@ -1,0 +1,98 @@
+"""`plan` for JAX: evaluates one step abstractly, and asks the planner."""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from fpmix import _trees
+from fpmix._distributed import models, recompute
+from fpmix._policy.wrap import is_module
+from fpmix_core.planning.plan import Plan, solve
+from fpmix_core.planning.profile import Parameter, Profile
+from fpmix_core.planning.settings import Settings
+from fpmix_kernels import moments
+
+
+def plan(
+    model: Any,
+    /,
+    *inputs: Any,
+    memory_budget: float,
+    world_size: int,
+    kwargs: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Plan:
+    """Chooses how to shard and offload a model so that training fits `memory_budget` bytes on each device.
+
+    Nothing is allocated, and any array may be a `jax.ShapeDtypeStruct`. The manual's "Many devices" lists
+    the `settings`.
+
+    Args:
+        inputs, kwargs: What the model is called with, for one device's batch. For a function they start with
+            its parameters. For a linen module they are those of `apply`, and the variables may be left out.
+    """
+    chosen = Settings.of({"memory_budget": memory_budget, "world_size": world_size, **settings})
+    function, kwargs = models.as_function(model, chosen), dict(kwargs or {})
+    if is_module(model, "flax.nnx"):
+        from flax import nnx
+
+        inputs = (nnx.state(model), *inputs)
+    elif is_module(model, "flax.linen") and not _trees.starts_with_variables(inputs):
+        for_init = {name: x for name, x in kwargs.items() if name != "rngs"}
+        init, arrays = _trees.of_arrays(
+            lambda *args, **kwargs: model.init(jax.random.key(0), *args, **kwargs), inputs, for_init
+        )
+        inputs = (jax.eval_shape(init, *arrays), *inputs)
+    if not inputs:
+        raise TypeError("a function is planned with its parameters: plan(function, params, *inputs, ...).")
+    return solve(_profile(function, inputs, kwargs), chosen)
+
+
+def _profile(function: Callable[..., Any], inputs: Any, kwargs: Any) -> Profile:
+    weights = models.named(inputs[0])
+    flat, arrays = _trees.of_arrays(function, inputs, kwargs)
+    own = [x for x in jax.tree.leaves(inputs[0]) if hasattr(x, "shape")]
+    positions = [i for i, x in enumerate(own) if _trees.is_float(x)]
+    wholes = {i: jax.numpy.asarray for i in positions if moments.is_large(own[i].shape)}
+
+    def kept(*arrays: Any) -> list[Any]:
+        def of_weights(values: dict[int, Any]) -> list[Any]:
+            output = recompute.run(flat, [values.get(i, x) for i, x in enumerate(arrays)], wholes, len(own))
+            return list(filter(_trees.is_float, jax.tree.leaves(output)))
+
+        return jax.tree.leaves(jax.vjp(of_weights, {i: arrays[i] for i in positions}))
+
+    # Backward keeps each weight too, which the plan counts itself.
+    saved = collections.Counter((x.shape, x.dtype) for x in jax.eval_shape(kept, *arrays))
+    saved -= collections.Counter((x.shape, x.dtype) for x in weights.values())
+    activations = sum(math.prod(shape) * dtype.itemsize for shape, dtype in saved.elements())
+    turns = _turns(jax.make_jaxpr(flat)(*arrays).jaxpr, positions)
+    parameters = [
+        Parameter(name, tuple(x.shape), True, moments.is_large(x.shape), _prefixes(name)) for name, x in weights.items()
+    ]
+    return Profile("jax", tuple(parameters[turn] for turn in turns), activations)
+
+
+def _prefixes(name: str) -> tuple[str, ...]:
+    """Any leaf can be gathered on its own, so a path counts as the innermost of its own modules."""
+    return tuple(itertools.accumulate(name.split("/"), "{}/{}".format))
+
+
+def _turns(jaxpr: core.Jaxpr, positions: list[int]) -> list[int]:
+    """The numbers of the inputs at `positions`, in the order in which they first meet another input."""
+    made_of = {jaxpr.invars[position]: {number} for number, position in enumerate(positions)}
+    data, order = set(jaxpr.invars) - set(made_of), []
+    for eqn in jaxpr.eqns:
+        operands = [v for v in eqn.invars if isinstance(v, core.Var)]
+        numbers = set().union(*(made_of.get(v, ()) for v in operands))
+        if data.isdisjoint(operands):
+            made_of |= dict.fromkeys(eqn.outvars, numbers)
+        else:
+            data.update(eqn.outvars)
+            order += sorted(numbers)
+    return list(dict.fromkeys([*order, *range(len(positions))]))

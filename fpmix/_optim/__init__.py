@@ -1,0 +1,1 @@
+"""The fused optimizers and master weights, for optax."""

@@ -1,0 +1,1 @@
+"""Sets up a model and its optimizer, and checks an install."""

@@ -1,0 +1,1 @@
+"""The types that fpmix's transforms hand each other."""

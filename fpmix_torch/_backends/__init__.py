@@ -1,0 +1,1 @@
+"""How torch reaches each back end."""

@@ -1,0 +1,40 @@
+"""`nn.Linear`, in FP8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpmix_core.policy.recipe import Recipe, as_recipe
+from fpmix_kernels.pickling import pickled_as
+from fpmix_torch._ops.dot import dot_in
+
+
+@pickled_as("fpmix_torch.Linear")
+class Linear(nn.Linear):
+    """`nn.Linear`, with the same parameters, whose three products follow an FP8 `recipe`.
+
+    Its output has the input's dtype, or autocast's where that is on.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        recipe: Recipe | str = "tensorwise",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = as_recipe(recipe)
+
+    def forward(self, input: Tensor) -> Tensor:
+        device = input.device.type
+        autocast = not input.is_meta and torch.is_autocast_enabled(device)
+        y = dot_in(input, self.weight.T, as_recipe(self.recipe), torch.get_autocast_dtype(device) if autocast else None)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}"

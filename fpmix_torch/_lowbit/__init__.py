@@ -1,1 +1,0 @@
-"""Low-bit training for torch."""

@@ -1,0 +1,1 @@
+"""The fused optimizers, and gradients that are stored in FP8."""

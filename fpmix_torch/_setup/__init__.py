@@ -1,0 +1,1 @@
+"""Sets up a model with its optimizer, or under a trainer."""

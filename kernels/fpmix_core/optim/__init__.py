@@ -1,0 +1,1 @@
+"""The levels of low-bit training, and their memory."""

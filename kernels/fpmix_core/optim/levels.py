@@ -1,0 +1,72 @@
+"""The levels of low-bit training, and the checks on Adam's settings that both frameworks share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fpmix_core.policy.policy import Policy
+from fpmix_kernels import moments
+from fpmix_kernels.scale_rule import as_number
+
+
+class Level(NamedTuple):
+    weight: str
+    """The precision that `initialize` gives large weights."""
+    v_dtype: str
+
+
+LEVELS = {
+    "O0": Level("fp32", "float32"),
+    "O1": Level("bf16", "float32"),
+    "O2": Level("bf16", "int16"),
+    "O3": Level("bf16", "uint8"),
+}
+
+
+def as_level(name: Any) -> Level:
+    if not isinstance(name, str) or name not in LEVELS:
+        raise ValueError(f"opt_level={name!r} is not a level. Choose from: {', '.join(map(repr, LEVELS))}.")
+    return LEVELS[name]
+
+
+def v_dtype(level: Level, shape: Sequence[int]) -> str:
+    return level.v_dtype if moments.is_large(shape) else "float32"
+
+
+def weight_precision(level: Level, shape: Sequence[int], master_weights: bool) -> str:
+    return level.weight if moments.is_large(shape) and not master_weights else "fp32"
+
+
+def check_at_least_zero(name: str, value: Any) -> None:
+    if not 0 <= as_number(name, value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {value}.")
+
+
+def check_betas(names: tuple[str, str], first: Any, second: Any, level: Level) -> None:
+    for name, beta in zip(names, (first, second), strict=True):
+        if not 0 <= as_number(name, beta) < 1:
+            raise ValueError(f"{name} must be at least 0 and below 1, not {beta}.")
+    if level.v_dtype != "float32" and first and first**2 >= second:
+        raise ValueError(
+            f"low-bit moments store m relative to sqrt(v), which needs {names[0]}**2 below {names[1]}, not "
+            f"{first} and {second}. Raise {names[1]}, or use opt_level='O1'."
+        )
+
+
+def as_seed(value: Any) -> int:
+    """The seed as the int32 that the kernels take."""
+    number = as_number("seed", value)
+    if not (0 <= number < 2**32 and number.is_integer()):
+        raise ValueError(f"seed must be a whole number from 0 to 2**32 - 1, not {value!r}.")
+    return (int(number) + 2**31) % 2**32 - 2**31
+
+
+def as_policy(policy: Any) -> Policy:
+    """The policy for `initialize`."""
+    policy = Policy.parse(policy)
+    if policy.param is not None:
+        raise ValueError(
+            f"opt_level sets the weights' types, so the policy cannot (param={policy.param!r}). "
+            "Leave param out; for float32 weights, pass master_weights=True."
+        )
+    return policy

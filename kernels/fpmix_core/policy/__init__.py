@@ -1,0 +1,1 @@
+"""Policies and recipes, and the precision that they give each product."""

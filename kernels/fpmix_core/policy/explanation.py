@@ -1,0 +1,70 @@
+"""What `explain` returns, in both frameworks."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fpmix_core import tables
+from fpmix_core.policy.recipe import as_recipe, choice_for
+from fpmix_kernels.backends.selection import Choice, Work
+from fpmix_kernels.pickling import pickled_as
+
+
+@pickled_as("fpmix.config._ExplanationRow")
+class Product(NamedTuple):
+    """One matrix product or convolution."""
+
+    operation: str
+    path: str | None
+    """The weight's path; `None` for a product of activations."""
+    shape: tuple[int, ...]
+    """The weight's shape as the product sees it; with no weight, the second operand's."""
+    precision: str
+    rule: str | None
+    """The pattern that chose the precision, if one did."""
+
+
+@pickled_as("fpmix.config._UntouchedRow")
+class Untouched(NamedTuple):
+    """An operation that runs as written."""
+
+    operation: str
+    path: str | None
+    reason: str
+
+    def describe(self) -> str:
+        return f"{self.operation}{f' on {self.path}' if self.path else ''}: {self.reason}"
+
+    def warning(self) -> str:
+        return f"The policy does not apply to {self.describe()}. explain(model, policy, *inputs) lists all such."
+
+
+@pickled_as("fpmix.config.Explanation")
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """The products that a policy governs, in running order, and what it leaves alone."""
+
+    rows: tuple[Product, ...]
+    untouched: tuple[Untouched, ...]
+    notes: tuple[str, ...] = ()
+    """Each FP8 recipe in use that runs on the portable back end, and why."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Product | Untouched], choose: Callable[[Work], Choice]) -> "Explanation":
+        products = tuple(row for row in rows if isinstance(row, Product))
+        names = dict.fromkeys(row.precision.partition(",")[0] for row in products if row.precision.startswith("fp8"))
+        choices = {name: choice_for(as_recipe(name), choose) for name in names}
+        notes = [
+            f"{name} runs on the portable back end: {c.reason}" for name, c in choices.items() if c.name == "portable"
+        ]
+        return cls(products, tuple(row for row in rows if isinstance(row, Untouched)), tuple(notes))
+
+    def __repr__(self) -> str:
+        table = [("operation", "weight", "shape", "precision", "rule")] + [
+            (row.operation, row.path or "-", "x".join(map(str, row.shape)), row.precision, row.rule or "-")
+            for row in self.rows
+        ]
+        lines = tables.aligned(table)
+        if self.untouched:
+            lines += ["", "Left untouched:", *(f"  {row.describe()}" for row in self.untouched)]
+        return "\n".join(lines + ["", *self.notes] * bool(self.notes))

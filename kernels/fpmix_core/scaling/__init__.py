@@ -1,0 +1,1 @@
+"""A loss scaler's stored form."""

@@ -1,0 +1,1 @@
+"""The C libraries for the CPU and for CUDA."""

@@ -1,0 +1,19 @@
+"""Keeps private modules out of pickles, so that code can move without breaking what users have saved."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+Named = TypeVar("Named", bound=Callable[..., object])
+
+
+def pickled_as(public_path: str) -> Callable[[Named], Named]:
+    """Makes pickle store a class or function under that path, where it must then stay for good.
+
+    One that is private takes a name with an underscore, and the public module imports it under that name.
+    """
+
+    def rename(named: Named) -> Named:
+        named.__module__, _, named.__qualname__ = public_path.rpartition(".")
+        return named
+
+    return rename

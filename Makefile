@@ -4,17 +4,31 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 KERNELS := $(shell find kernels -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name CMakeLists.txt -o -name fpmix_build.py)
 
-.PHONY: demo test lint bench wheel test-newest-jax gpu-check gpu-static
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist loadfile
+# XLA then compiles the tests' small programs in a third of the time. test-slow and test-newest-jax use its defaults.
+QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
+NEWEST_PYTHON = $(shell .ci/newest-python)
+
+.PHONY: demo test test-all test-slow test-newest-jax test-oldest-torch lint bench wheel gpu-check gpu-static
 
 demo: $(VENV)/.built  ## Train a small transformer in both frameworks. ARGS="--text FILE" uses your text.
 	$(BIN)/python -m examples.demo $(ARGS)
 
-test: $(VENV)/.built
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+test: $(VENV)/.built  ## Every feature, in a few minutes.
+	XLA_FLAGS="$(QUICK_XLA)" $(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not slow" $(ARGS)
+
+test-all: test test-slow test-oldest-torch
+	$(MAKE) gpu-check PYTHON=$(BIN)/python ARGS="--device cpu --profile"
+	$(if $(NEWEST_PYTHON),$(MAKE) test-newest-jax PYTHON=$(NEWEST_PYTHON),@echo "Not run: test-newest-jax needs Python 3.12+.")
+	$(if $(and $(NEWEST_PYTHON),$(shell command -v nvcc)),$(MAKE) gpu-static PYTHON=$(NEWEST_PYTHON),@echo "Not run: gpu-static needs Python 3.12+ and nvcc.")
+
+test-slow: $(VENV)/.built  ## What `test` leaves out, and the tests of exact bits again, with XLA's optimiser on.
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "slow or exact_bits" $(ARGS)
 
 lint: $(VENV)/.built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 bench: $(VENV)/.peers  ## ARGS names the suites to run; the default is all the timed ones.
@@ -31,7 +45,12 @@ test-newest-jax:  ## PYTHON must be 3.12 or later. A test of every kernel runs o
 	$(PYTHON) -m venv --clear .venv-newest
 	FPMIX_CUDA=0 .venv-newest/bin/pip install --quiet --disable-pip-version-check '.[test]'
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
-	FPMIX_TEST_DEVICE=cpu .venv-newest/bin/pytest -o pythonpath=tests -p no:cacheprovider tests/on_jax
+	FPMIX_TEST_DEVICE=cpu .venv-newest/bin/pytest -o pythonpath=tests -p no:cacheprovider $(SIDE_BY_SIDE) tests/on_jax $(ARGS)
+
+test-oldest-torch: .venv-oldest/.built  ## PyPI's torch 2.11 is a CUDA build of 3 GB. It runs on a CPU, and is kept.
+	FPMIX_CUDA=0 .venv-oldest/bin/pip install --quiet --disable-pip-version-check --no-deps .
+	FPMIX_TEST_DEVICE=cpu XLA_FLAGS="$(QUICK_XLA)" .venv-oldest/bin/pytest -o pythonpath=tests -p no:cacheprovider $(SIDE_BY_SIDE) \
+	  tests/on_torch tests/both/test_audit.py tests/both/test_checkpoints.py tests/both/test_stored.py $(ARGS)
 
 gpu-check:  ## Offline. PYTHON must have torch and jax with CUDA. ARGS names the steps; "--device cpu" tries them without.
 	$(PYTHON) tests/gpu/check.py $(ARGS)
@@ -39,7 +58,7 @@ gpu-check:  ## Offline. PYTHON must have torch and jax with CUDA. ARGS names the
 gpu-static:  ## Needs nvcc and a PYTHON of 3.12 or later, but no GPU. It downloads about 1 GB.
 	$(PYTHON) -m venv .venv-static
 	.venv-static/bin/pip install --quiet --disable-pip-version-check --requirement tests/gpu/static-requirements.txt '.[test]'
-	.venv-static/bin/pytest tests/gpu/static_checks.py tests/gpu/static_speed.py $(ARGS)
+	.venv-static/bin/pytest --numprocesses auto --maxprocesses 4 -rP tests/gpu/static_speed.py tests/gpu/static_checks.py $(ARGS)
 
 $(VENV)/.tools: constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -54,4 +73,11 @@ $(VENV)/.built: $(VENV)/.tools pyproject.toml $(KERNELS)
 
 $(VENV)/.peers: $(VENV)/.built
 	$(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable '.[bench]'
+	touch $@
+
+.venv-oldest/.built: constraints.txt pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	sed 's/^torch==.*/torch==2.11.0/' constraints.txt > .venv-oldest/constraints.txt
+	FPMIX_CUDA=0 .venv-oldest/bin/pip install --quiet --disable-pip-version-check --no-compile \
+	  --constraint .venv-oldest/constraints.txt '.[demo,test]' accelerate lightning transformers
 	touch $@

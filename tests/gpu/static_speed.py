@@ -1,7 +1,7 @@
 """`make gpu-static`: estimates a training step's time on an H100 from the bytes in XLA's compiled program.
 
 Nothing runs. The weights' products take the time of cuBLASLt's published rates, all else moves at the memory's
-bandwidth, nothing overlaps, and collectives are free. `ARGS="-s -k test_speed"` prints the figures.
+bandwidth, nothing overlaps, and collectives are free. `ARGS="-k test_speed"` prints the figures.
 """
 
 import functools

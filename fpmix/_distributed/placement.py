@@ -47,7 +47,7 @@ class Placement:
         def init(params: Any) -> Any:
             for_model(self.plan, "jax", models.named(params), {})
             shapes = jax.eval_shape(inner.init, params)
-            if self.plan._settings.stored != "fp32" and not _trees.find(shapes, AdamState | MasterState):
+            if self.plan._settings.stored != "fp32" and not _trees.find(shapes, (AdamState, MasterState)):
                 raise ValueError(
                     "this plan keeps weights in bf16, where a stock optimizer loses small updates. Use fpmix.adamw "
                     "at the plan's opt_level, or plan with master_weights=True."

@@ -64,7 +64,7 @@ def check_downstream(scaler: Scaler, opt_state: Any, params: Any, reductions_ahe
             f"Clip inside instead:\n    tx = {_CLIP_THE_SUM}"
         )
     has_fp16 = any(getattr(p, "dtype", None) == jnp.float16 for p in jax.tree.leaves(params))
-    if has_fp16 and not _trees.find(opt_state, MasterState | AdamState):
+    if has_fp16 and not _trees.find(opt_state, (MasterState, AdamState)):
         raise ValueError(
             "fp16 parameters would lose small updates, and the optimizer's state would underflow. "
             "Use fpmix.adamw, or keep float32 masters:\n"

@@ -116,8 +116,8 @@ FPMIX_DEVICE bool are_roots(const QuickValues& x) {
 
 // A sum of products is finite only if every factor is. The instruction takes four weights at once.
 FPMIX_DEVICE bool are_finite(Share<uint16_t>& weights) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-  return false;  // These GPUs lack the instruction, and so always take the general step.
+#ifndef FPMIX_HAS_BF16_ARITHMETIC
+  return false;  // The general step is then always taken.
 #else
   const auto pair = [&](int i) { return __nv_bfloat162(reinterpret<__nv_bfloat162_raw>(weights.word(i))); };
   __nv_bfloat162 sums = pair(0);

@@ -14,6 +14,13 @@
 #define FPMIX_DEVICE static __device__ __forceinline__
 #define FPMIX_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
+// GPUs before sm_80 have none. The tests' emulation, which is not built by nvcc, has.
+#ifndef __CUDACC__
+#define FPMIX_HAS_BF16_ARITHMETIC
+#elif __CUDA_ARCH__ >= 800
+#define FPMIX_HAS_BF16_ARITHMETIC
+#endif
+
 namespace fpmix {
 
 // Before sm_89, CUDA converts FP8 in software, which takes far longer than fp8.h does.

@@ -17,9 +17,9 @@ from fpmix_torch._backends import namespace as xp
 from fpmix_torch._ops import adam as kernel
 from fpmix_torch._ops import shards
 from fpmix_torch._ops.scaling import as_scalar
-from fpmix_torch._optim import fp8_gradient
 from fpmix_torch._optim import state as states
 from fpmix_torch._scaling import gradients
+from fpmix_torch._state import fp8_gradient
 
 Group = dict[str, Any]
 _FLOATS = {getattr(torch, name) for name in formats.FLOATS}

@@ -10,7 +10,7 @@ from fpmix_kernels.pickling import pickled_as
 from fpmix_torch._distributed import backward
 from fpmix_torch._distributed.collectives import ddp_hook
 from fpmix_torch._ops import shards
-from fpmix_torch._optim import fp8_gradient
+from fpmix_torch._state import fp8_gradient
 
 NOT_SHARDED = "FSDP2 keeps each rank's share of a gradient in the weight's type. Leave out grads='fp8'."
 

@@ -14,7 +14,7 @@ from fpmix_torch._backends import layout
 from fpmix_torch._backends import namespace as xp
 from fpmix_torch._ops import fp8, shards
 from fpmix_torch._ops import scaling as ops
-from fpmix_torch._optim.fp8_gradient import value_of
+from fpmix_torch._state.fp8_gradient import value_of
 
 
 def of(params: Iterable[Tensor]) -> list[Any]:

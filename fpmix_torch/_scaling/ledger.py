@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fpmix_torch._ops import scaling as ops
 from fpmix_torch._ops.shards import local
-from fpmix_torch._optim.fp8_gradient import StandIn
 from fpmix_torch._scaling import gradients
+from fpmix_torch._state.fp8_gradient import StandIn
 
 
 @dataclasses.dataclass

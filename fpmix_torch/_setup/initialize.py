@@ -12,10 +12,11 @@ from fpmix_core.policy.policy import Policy
 from fpmix_core.policy.recipe import Recipe
 from fpmix_kernels import moments
 from fpmix_torch._ops import shards
-from fpmix_torch._optim import adam, fp8_gradient, fp8_training
+from fpmix_torch._optim import adam, fp8_training
 from fpmix_torch._optim import state as states
 from fpmix_torch._policy.mode import DTYPES
 from fpmix_torch._policy.wrap import cast_parameter, check, check_casts, check_not_lazy, foreign_parameters, wrap
+from fpmix_torch._state import fp8_gradient
 
 _CONVERSIONS = {
     torch.optim.Adam: adam.Adam,

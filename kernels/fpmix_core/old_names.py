@@ -1,10 +1,12 @@
-"""Lets pickles from commit 8d42a6d find the private paths that they name."""
+"""Lets pickles from commit 8d42a6d find the private paths and attributes that they name."""
 
 import functools
 import pkgutil
 import sys
 import types
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
 OLD_NAMES = {
     "fpmix.config.policy.Policy": "fpmix.config.Policy",
@@ -49,6 +51,17 @@ OLD_NAMES = {
     "fpmix_torch._scaling.optimizer.ScaledOptimizer": "fpmix_torch._ScaledOptimizer",
     "fpmix_torch._scaling.tensor_scaler.TensorScaler": "fpmix_torch.TensorScaler",
 }
+
+# For each class, by the path that it is pickled as: the old name of an attribute, and its name now.
+OLD_ATTRIBUTES: dict[str, dict[str, str]] = {}
+
+_Value = TypeVar("_Value")
+
+
+def with_new_attributes(public_path: str, state: Mapping[str, _Value]) -> dict[str, _Value]:
+    """For a `__setstate__`: the attributes of a pickled instance of that class, under their names of today."""
+    renamed = OLD_ATTRIBUTES[public_path]
+    return {renamed.get(name, name): value for name, value in state.items()}
 
 
 def restore(package: str) -> None:

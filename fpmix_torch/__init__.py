@@ -18,25 +18,27 @@ from fpmix_kernels.scale_rule import ScalerState, ScaleRule
 from fpmix_torch import collectives, ops
 from fpmix_torch._audit.audit import audit
 from fpmix_torch._checkpoint import export, load, save
+from fpmix_torch._distributed.fp8_training import Fp8GradientsHook as _Fp8GradientsHook
 from fpmix_torch._distributed.profile import plan
 from fpmix_torch._distributed.shard import shard
 from fpmix_torch._layers import Linear
 from fpmix_torch._optim.adam import Adam, AdamW
-from fpmix_torch._optim.fp8_training import _Hook as _Fp8GradientsHook
 from fpmix_torch._optim.memory import memory_report
 from fpmix_torch._policy.explain import explain
 from fpmix_torch._policy.mode import Wrapping as _Wrapping
 from fpmix_torch._policy.wrap import Forward as _Forward
 from fpmix_torch._policy.wrap import _refuse as _refuse_replication
 from fpmix_torch._policy.wrap import wrap
+from fpmix_torch._scaling.clipping import clip_grad_norm_
 from fpmix_torch._scaling.grad_scaler import GradScaler
-from fpmix_torch._scaling.gradients import clip_grad_norm_
-from fpmix_torch._scaling.keeper import Keeper as _LossScale
-from fpmix_torch._scaling.masters import Masters as _Masters
+from fpmix_torch._scaling.loss_scale import LossScale as _LossScale
+from fpmix_torch._scaling.masters import MasterWeights as _Masters
 from fpmix_torch._scaling.optimizer import ScaledOptimizer as _ScaledOptimizer
 from fpmix_torch._scaling.tensor_scaler import TensorScaler
 from fpmix_torch._setup import old_pickles
+from fpmix_torch._setup.configure import call_widened as _call_widened
 from fpmix_torch._setup.configure import configure
+from fpmix_torch._setup.configure import widen_inputs as _widen_inputs
 from fpmix_torch._setup.initialize import initialize
 
 __all__ = [

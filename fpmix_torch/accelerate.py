@@ -1,15 +1,19 @@
 """fpmix's loss scaler under Hugging Face Accelerate, and so under the transformers `Trainer`."""
 
 import functools
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from fpmix_torch._scaling import gradients
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fpmix_torch._compat.accelerator import Accelerator, prepared_optimizers
+from fpmix_torch._scaling.clipping import clip_grad_norm_
 from fpmix_torch._scaling.grad_scaler import GradScaler
 
 __all__ = ["use_scaler"]
 
 
-def use_scaler(accelerator: Any, scaler: GradScaler | None = None) -> GradScaler:
+def use_scaler(accelerator: Accelerator, scaler: GradScaler | None = None) -> GradScaler:
     """Makes an `Accelerator` scale, clip, skip, save and resume with this scaler or a new one, which it returns.
 
     Call it before `prepare`. For a `Trainer`, pass `trainer.accelerator` before `train`.
@@ -24,27 +28,32 @@ def use_scaler(accelerator: Any, scaler: GradScaler | None = None) -> GradScaler
     engine = accelerator.distributed_type.name
     if not (engine == "NO" or engine.startswith("MULTI_") or accelerator.is_fsdp2):
         raise ValueError(f"{engine} handles gradients in its own way. Use one device, DDP or FSDP2.")
-    if accelerator._optimizers:
+    if prepared_optimizers(accelerator):
         raise ValueError("an optimizer is prepared already, and would go around the scaler. Call this before prepare.")
     # Accelerate learns of a skip from `step` not being called, and holds the schedule back.
-    scaler._skips_on_host = scaler._unscales_once = True
+    scaler._skips_on_host = True
+    scaler._allows_repeated_unscale = True
     accelerator.scaler = scaler
     # Its own would unscale only under its own fp16, and so clip gradients that are still scaled.
-    accelerator.unscale_gradients = functools.partial(_unscale, accelerator)
+    accelerator.unscale_gradients = functools.partial(_unscale, accelerator, scaler)
     accelerator.clip_grad_norm_ = functools.partial(_clip, accelerator)
     return scaler
 
 
-def _unscale(accelerator: Any, optimizer: Any = None) -> None:
-    chosen = accelerator._optimizers if optimizer is None else optimizer
-    for each in chosen if isinstance(chosen, list | tuple) else [chosen]:
+def _unscale(
+    accelerator: Accelerator, scaler: GradScaler, optimizer: Optimizer | Sequence[Optimizer] | None = None
+) -> None:
+    chosen = prepared_optimizers(accelerator) if optimizer is None else optimizer
+    for each in chosen if isinstance(chosen, Sequence) else [chosen]:
         while hasattr(each, "optimizer"):
             each = each.optimizer
-        accelerator.scaler.unscale_(each)
+        scaler.unscale_(each)
 
 
-def _clip(accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+def _clip(
+    accelerator: Accelerator, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
+) -> Tensor:
     if not accelerator.sync_gradients:
         raise RuntimeError("more microbatches are to come. Clip only under `if accelerator.sync_gradients:`.")
     accelerator.unscale_gradients()
-    return gradients.clip_grad_norm_(parameters, max_norm, norm_type)
+    return clip_grad_norm_(parameters, max_norm, norm_type)

@@ -1,12 +1,12 @@
 """Measures the most memory that a stretch of torch code holds at once."""
 
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from fpmix_torch._compat.dispatch import TorchDispatchMode
+from fpmix_torch._compat.pytree import tree_leaves
 
 
 class Peak(TorchDispatchMode):
@@ -17,8 +17,14 @@ class Peak(TorchDispatchMode):
         self.seen = weakref.WeakSet(x.untyped_storage() for x in known)
         self.alive = self.bytes = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
         for x in tree_leaves(result):
             if isinstance(x, Tensor) and not x.is_sparse and (storage := x.untyped_storage()) not in self.seen:
                 self.seen.add(storage)

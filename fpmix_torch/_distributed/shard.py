@@ -1,28 +1,31 @@
 """`shard`: carries out a plan on FSDP2."""
 
 import warnings
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from fpmix_core.planning.plan import Plan, for_model
-from fpmix_torch._distributed.collectives import ForFsdp
+from fpmix_torch._distributed import fp8_training
+from fpmix_torch._distributed.collectives import FsdpCollective
+from fpmix_torch._distributed.gathered import Prefetcher, let_zero_grad_reach_shards
 from fpmix_torch._distributed.profile import check_unsharded, floating, stored_dtypes
-from fpmix_torch._distributed.replicated import Replicated
-from fpmix_torch._distributed.tidy import Tidy
-from fpmix_torch._optim import fp8_training
+from fpmix_torch._distributed.replicated import ReplicatedParameters
 from fpmix_torch._policy.mode import DTYPES
 from fpmix_torch._policy.wrap import Model, cast_parameter, policy_of, wrap
+
+if TYPE_CHECKING:
+    from fpmix_torch._distributed.gathered import FsdpGroup
 
 
 def shard(
     model: Model,
     plan: Plan,
     *,
-    compute_dtype: Any = None,
-    reduce_dtype: Any = None,
+    compute_dtype: torch.dtype | str | None = None,
+    reduce_dtype: torch.dtype | str | None = None,
     fp32_outputs: bool | None = None,
     cpu_offload: bool | None = None,
     pin_memory: bool | None = None,
@@ -36,23 +39,22 @@ def shard(
         fp32_outputs: False returns the compute type. The default is the policy's, which is float32 unless set.
         pin_memory: Whether what is offloaded is page-locked. The default is true on a GPU.
     """
-    from torch.distributed import fsdp
-
     check_unsharded(model)
-    options = {"compute_dtype": compute_dtype, "reduce_dtype": reduce_dtype, "cpu_offload": cpu_offload}
+    options = {
+        "compute_dtype": compute_dtype,
+        "reduce_dtype": reduce_dtype,
+        "cpu_offload": cpu_offload,
+        "memory_fraction": memory_fraction,
+    }
     weights = floating(model)
-    plan = for_model(plan, "torch", weights, options | {"memory_fraction": memory_fraction})
+    plan = for_model(plan, "torch", weights, options)
     settings, device = plan._settings, _device(plan)
     policy = settings.policy_for(policy_of(model), fp32_outputs)
     if pin_memory and device.type == "cpu":
         raise ValueError("pin_memory=True needs a GPU. Leave it out.")
     if fp8_training.is_set_up(model):
         raise ValueError(fp8_training.NOT_SHARDED)
-    saved = model.state_dict().keys()
-    if lost := [name for name, buffer in model.named_buffers() if buffer.is_meta and name not in saved]:
-        warnings.warn(
-            f"no checkpoint holds the buffers {', '.join(lost[:4])}. Compute them after to_empty.", stacklevel=2
-        )
+    _warn_of_unsaved_buffers(model)
 
     if policy is not None:
         wrap(model, policy)
@@ -62,37 +64,65 @@ def shard(
     sharded = {weights[name] for chunk in plan.chunks for name in chunk.parameters}
     replicated = {name: p for name, p in model.named_parameters() if p not in sharded}
     for p in replicated.values():
-        p.data = p.data if p.is_meta else p.data.to(device)
+        if not p.is_meta:
+            p.data = p.data.to(device)
 
-    # FP8 arrives as bf16. Before it leaves, a gradient is float32, so that microbatches add up exactly.
-    precision = fsdp.MixedPrecisionPolicy(
-        DTYPES.get(settings.gathered, torch.bfloat16), DTYPES.get(settings.reduced, torch.float32), None, False
-    )
-    mesh = dist.device_mesh.init_device_mesh(device.type, (plan.world_size,))
-    on_host = fsdp.CPUOffloadPolicy(device.type != "cpu" if pin_memory is None else pin_memory)
-    chunks = {chunk.module: chunk for chunk in plan.chunks}
-    modules: list[Any] = []
-    for path in [*filter(None, chunks), ""]:
-        module: Any = fsdp.fully_shard(
-            model.get_submodule(path),
-            mesh=mesh,
-            reshard_after_forward=path in chunks and chunks[path].reshard,
-            mp_policy=precision,
-            offload_policy=on_host if path in chunks and chunks[path].offload else fsdp.OffloadPolicy(),
-            ignored_params=set(replicated.values()),
-        )
-        if settings.gathered == "fp8":
-            module.set_custom_all_gather(ForFsdp())
-        if settings.reduced == "fp8":
-            module.set_custom_reduce_scatter(ForFsdp())
-        modules.append(module)
-    Tidy([modules[-1], *modules[:-1]])
+    pin_memory = device.type != "cpu" if pin_memory is None else pin_memory
+    groups = _fully_shard(model, plan, device, pin_memory, ignored=set(replicated.values()))
+    Prefetcher(groups).attach()
+    let_zero_grad_reach_shards(model)
     if replicated:
-        Replicated(model, replicated)
+        ReplicatedParameters(groups[0], replicated).attach()
     for weight in sharded:
-        weight.grad, weight.data, weight.__class__ = None, weight.new_empty(0), _Replaced
+        _retire(weight)
     vars(model).update(_fpmix_plan=plan, _fpmix_fp32_outputs=fp32_outputs)
     return model
+
+
+def _fully_shard(
+    model: nn.Module, plan: Plan, device: torch.device, pin_memory: bool, ignored: set[nn.Parameter]
+) -> list["FsdpGroup"]:
+    """Makes each chunk a group of FSDP2's. Returns the groups in the order in which they run, the root first."""
+    from torch.distributed import fsdp
+
+    settings = plan._settings
+    # FP8 arrives as bf16. Before it leaves, a gradient is float32, so that microbatches add up exactly.
+    precision = fsdp.MixedPrecisionPolicy(
+        param_dtype=DTYPES.get(settings.gathered, torch.bfloat16),
+        reduce_dtype=DTYPES.get(settings.reduced, torch.float32),
+        cast_forward_inputs=False,
+    )
+    mesh = dist.device_mesh.init_device_mesh(device.type, (plan.world_size,))
+    chunks = {chunk.module: chunk for chunk in plan.chunks}
+
+    def make_group(path: str) -> "FsdpGroup":
+        chunk = chunks.get(path)
+        offload = chunk is not None and chunk.offload
+        group: Any = fsdp.fully_shard(
+            model.get_submodule(path),
+            mesh=mesh,
+            reshard_after_forward=chunk is not None and chunk.reshard,
+            mp_policy=precision,
+            offload_policy=fsdp.CPUOffloadPolicy(pin_memory) if offload else fsdp.OffloadPolicy(),
+            ignored_params=ignored,
+        )
+        if settings.gathered == "fp8":
+            group.set_custom_all_gather(FsdpCollective())
+        if settings.reduced == "fp8":
+            group.set_custom_reduce_scatter(FsdpCollective())
+        return group
+
+    # The root is made last, since a group takes all that the earlier ones have left.
+    inner = [make_group(path) for path in chunks if path]
+    return [make_group(""), *inner]
+
+
+def _warn_of_unsaved_buffers(model: nn.Module) -> None:
+    saved = model.state_dict().keys()
+    if lost := [name for name, buffer in model.named_buffers() if buffer.is_meta and name not in saved]:
+        warnings.warn(
+            f"no checkpoint holds the buffers {', '.join(lost[:4])}. Compute them after to_empty.", stacklevel=3
+        )
 
 
 def _device(plan: Plan) -> torch.device:
@@ -104,8 +134,19 @@ def _device(plan: Plan) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
-class _Replaced(nn.Parameter):
-    """A parameter that FSDP2 has swapped out. An optimizer that held it would silently train nothing."""
+def _retire(weight: nn.Parameter) -> None:
+    """Frees a parameter that FSDP2 has swapped out, and makes it raise in the hands of whoever still holds it.
+
+    Only its class can make a read of `.grad` raise. `torch.utils.swap_tensors` would assign the class just the same,
+    and refuses a tensor that a graph or a weak reference holds.
+    """
+    weight.grad = None
+    weight.data = weight.new_empty(0)
+    weight.__class__ = _RetiredParameter
+
+
+class _RetiredParameter(nn.Parameter):
+    """An optimizer that was made before `shard` holds these, and would silently train nothing."""
 
     @property
     def grad(self) -> NoReturn:  # type: ignore[override]

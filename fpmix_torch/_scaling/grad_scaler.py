@@ -2,24 +2,29 @@
 
 import dataclasses
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from fpmix_core import old_names
 from fpmix_kernels import scale_rule
 from fpmix_kernels.moments import GradientCheck
 from fpmix_kernels.pickling import pickled_as
 from fpmix_kernels.scale_rule import ScaleRule
+from fpmix_torch._compat import optimizers as compat
+from fpmix_torch._compat.grad_scaler import GradScalerInternals
 from fpmix_torch._ops import scaling as ops
-from fpmix_torch._optim.adam import Adam
-from fpmix_torch._scaling import gradients
-from fpmix_torch._scaling.keeper import Keeper, map_tensors
-from fpmix_torch._scaling.ledger import Entry, Ledger, parameters
+from fpmix_torch._scaling.loss_scale import LossScale, map_tensors
+from fpmix_torch._scaling.tracker import OptimizerRecord, UnscaleTracker
+from fpmix_torch._state import gradients
+from fpmix_torch._state.optimizers import UnscalingOptimizer, parameters
 
 
 @pickled_as("fpmix_torch.GradScaler")
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(GradScalerInternals):
     """A drop-in for `torch.amp.GradScaler`, with limits on the scale and fused clipping.
 
     Args:
@@ -27,10 +32,11 @@ class GradScaler(torch.amp.GradScaler):
         **rule: The other fields of `ScaleRule`: `hysteresis`, `min_scale`, `max_scale`, `dynamic`.
     """
 
+    _loss_scale: LossScale
     # For a trainer that must see `optimizer.step` go uncalled, at the cost of a sync on a GPU.
     _skips_on_host = False
-    # For a trainer that may ask twice in a step.
-    _unscales_once = False
+    # For a trainer that may call `unscale_` twice in a step. The second call then does nothing.
+    _allows_repeated_unscale = False
 
     def __init__(
         self,
@@ -40,7 +46,7 @@ class GradScaler(torch.amp.GradScaler):
         backoff_factor: float = ScaleRule.backoff_factor,
         growth_interval: int = ScaleRule.growth_interval,
         enabled: bool = True,
-        **rule: Any,
+        **rule: float,
     ) -> None:
         if not isinstance(device, str | torch.device | None):
             raise TypeError(f"device must be a name such as 'cuda', not {device!r}. Pass init_scale by keyword.")
@@ -50,55 +56,57 @@ class GradScaler(torch.amp.GradScaler):
             backoff_factor=backoff_factor,
             growth_interval=growth_interval,
         )
-        self._keeper = Keeper(scale_rule.from_keywords(rule))
-        self._ledger = Ledger()
+        self._loss_scale = LossScale(scale_rule.from_keywords(rule))
+        self._tracker = UnscaleTracker()
         self._synced = False
-        self._device = "cpu" if device is None else torch.device(device).type
-        self._enabled = enabled
-        if enabled and self._device == "cuda" and not torch.cuda.is_available():
+        """Whether this step has waited for the device, so that reading more from it costs nothing."""
+        device_type = "cpu" if device is None else torch.device(device).type
+        if enabled and device_type == "cuda" and not torch.cuda.is_available():
             warnings.warn(
                 "GradScaler('cuda') is disabled, because CUDA is not available. To scale on the CPU, "
                 "leave out the device.",
                 stacklevel=2,
             )
-            self._enabled = False
+            enabled = False
+        super().__init__(device_type, enabled)
 
-    def scale(self, outputs: Any) -> Any:
+    def scale(self, outputs: object) -> Any:
         """A loss, or each of several, times the scale. Half precision is scaled in float32."""
         return map_tensors(self._scale_one, outputs) if self._enabled else outputs
 
     def _scale_one(self, loss: Tensor) -> Tensor:
-        scaled = self._keeper.scaled(loss)
+        scaled = self._loss_scale.scaled(loss)
         if torch.compiler.is_compiling() or not scaled.requires_grad:
-            self._ledger.count_backward()
+            self._tracker.count_backward()
         else:
-            scaled.register_hook(self._ledger.count_backward)
+            scaled.register_hook(self._tracker.count_backward)
         return scaled
 
-    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+    def unscale_(self, optimizer: Optimizer) -> None:
         """Unscales the optimizer's gradients in place, once per step."""
-        if self._enabled:
-            if not self._entry(optimizer, "unscale_"):
-                self._unscale(optimizer)
-            elif not self._unscales_once:
-                raise RuntimeError("unscale_() has already been called on this optimizer since the last update().")
+        if not self._enabled:
+            return
+        if self._record(optimizer, "unscale_") is None:
+            self._unscale(optimizer)
+        elif not self._allows_repeated_unscale:
+            raise RuntimeError("unscale_() has already been called on this optimizer since the last update().")
 
-    def clip_grad_norm_(self, optimizer: torch.optim.Optimizer, max_norm: float) -> Tensor:
+    def clip_grad_norm_(self, optimizer: Optimizer, max_norm: float) -> Tensor:
         """Unscales if that is still to do, and clips to an L2 norm. Returns the norm before clipping."""
         max_norm = scale_rule.as_max_norm(max_norm)
-        entry = self._entry(optimizer, "clip_grad_norm_") if self._enabled else None
-        if self._enabled and entry is None:
-            entry = self._unscale(optimizer)
-            params, found_inf, norm = entry.params, entry.found_inf, entry.norm
+        record = self._record(optimizer, "clip_grad_norm_") if self._enabled else None
+        if self._enabled and record is None:
+            record = self._unscale(optimizer)
+            params, found_inf, norm = record.params, record.found_inf, record.norm
         else:
             params = parameters(optimizer)
             found_inf, norm = gradients.measure(gradients.of(params))
-            if entry is not None:
-                entry.found_inf = entry.found_inf | found_inf.to(entry.found_inf.device)
+            if record is not None:
+                record.found_inf = record.found_inf | found_inf.to(record.found_inf.device)
         gradients.clip_(params, found_inf, norm, max_norm)
         return norm.clone()
 
-    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscales if that is still to do, then calls `optimizer.step` unless a gradient is non-finite."""
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
@@ -106,28 +114,30 @@ class GradScaler(torch.amp.GradScaler):
             raise RuntimeError(
                 "a closure would hand the optimizer scaled gradients. Call it yourself, then scaler.step(optimizer)."
             )
-        is_ours = isinstance(optimizer, Adam)
-        entry = self._entry(optimizer, "step")
-        # fpmix's Adam unscales as it steps. Not if a hook would see the gradients first, though.
-        if entry is None and is_ours and self._keeper.placed and not optimizer._optimizer_step_pre_hooks:
-            entry = self._ledger.check(optimizer, self._keeper.state.loss_scale)
-        entry = entry or self._unscale(optimizer)
-        scale = None if entry.unscaled else self._keeper.state.loss_scale
-        verdict = GradientCheck(scale, torch.ones_like(entry.norm), entry.found_inf, entry.norm)
-        lent: dict[str, Any] = {"_fpmix_verdict": verdict} if is_ours else {}
-        # A fused optimizer can skip by itself, which spares a GPU the sync. Not torch's on its first
-        # step, though, when it would create state.
-        if not entry.found_inf.is_cpu and getattr(optimizer, "_step_supports_amp_scaling", False) and optimizer.state:
-            lent = {"found_inf": entry.found_inf.float(), "grad_scale": getattr(optimizer, "grad_scale", None)}
-        if lent and not (entry.found_inf.is_cpu or self._skips_on_host):
-            skip = False
-        else:
-            self._synced, skip = True, bool(entry.found_inf)
-        result = None if skip else _step_with(optimizer, lent, args, kwargs)
-        if skip and isinstance(optimizer, Adam):
-            optimizer._fpmix_finish(verdict)
-        entry.stepped = True
-        self._ledger.stamp(entry)
+        record = self._record(optimizer, "step") or self._measure_only(optimizer) or self._unscale(optimizer)
+        on_cpu = record.found_inf.is_cpu
+
+        # An optimizer that can skip by itself is told of an overflow through attributes, which spares a GPU the sync.
+        attributes: dict[str, object] = {}
+        if isinstance(optimizer, UnscalingOptimizer):
+            scale = None if record.unscaled else self._loss_scale.state.loss_scale
+            check = GradientCheck(scale, torch.ones_like(record.norm), record.found_inf, record.norm)
+            attributes = {"_scaler_check": check}
+        elif not on_cpu and compat.reads_found_inf(optimizer) and optimizer.state:
+            # Not on its first step, when it would create state even for an overflow.
+            attributes = {"found_inf": record.found_inf.float(), "grad_scale": getattr(optimizer, "grad_scale", None)}
+
+        skip = False
+        if on_cpu or self._skips_on_host or not attributes:
+            skip = bool(record.found_inf)
+            self._synced = True
+        result = None
+        if not skip:
+            result = _step_with_attributes(optimizer, attributes, *args, **kwargs)
+        elif isinstance(optimizer, UnscalingOptimizer):
+            optimizer._finish_step(check)
+        record.stepped = True
+        self._tracker.take_snapshots(record)
         return result
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
@@ -136,102 +146,98 @@ class GradScaler(torch.amp.GradScaler):
             return
         if new_scale is not None:
             new_scale = scale_rule.as_scale("new_scale", new_scale)
-        elif not self._ledger.entries:
+        elif not self._tracker.records:
             raise RuntimeError("no gradients were checked since the last update(). Call step(optimizer) first.")
-        verdicts = [(entry.found_inf, entry.own_norm) for entry in self._ledger.entries.values() if entry.params]
-        self._ledger.entries.clear()
+        results = [(record.found_inf, record.own_norm) for record in self._tracker.records.values() if record.params]
+        self._tracker.records.clear()
         synced, self._synced = self._synced, False
-        if verdicts:
-            self._keeper.update(*ops.merge(verdicts), new_scale=new_scale, may_sync=synced)
+        if results:
+            self._loss_scale.update(*ops.merge(results), new_scale=new_scale, may_sync=synced)
         elif new_scale is not None:
-            self._keeper.state.loss_scale.fill_(new_scale)
+            self._loss_scale.state.loss_scale.fill_(new_scale)
 
     @property
     def step_was_skipped(self) -> bool:
         """Whether any optimizer's latest step was skipped. It holds before and after `update`."""
-        stepped = [entry.found_inf for entry in self._ledger.entries.values() if entry.stepped]
-        return any(map(bool, stepped or [self._keeper.state.found_inf]))
+        stepped = [record.found_inf for record in self._tracker.records.values() if record.stepped]
+        return any(stepped) if stepped else bool(self._loss_scale.state.found_inf)
 
     def metrics(self) -> dict[str, float]:
         """The scale, the gradient norm, and the skips in all and in a row, as of the last `update`."""
-        return self._keeper.metrics(self._enabled)
+        return self._loss_scale.metrics(self._enabled)
 
     def get_scale(self) -> float:
-        return self._keeper.state.loss_scale.item() if self._enabled else 1.0
+        return self._loss_scale.state.loss_scale.item() if self._enabled else 1.0
 
     def get_growth_factor(self) -> float:
-        return self._keeper.rule.growth_factor
+        return self._loss_scale.rule.growth_factor
 
     def get_backoff_factor(self) -> float:
-        return self._keeper.rule.backoff_factor
+        return self._loss_scale.rule.backoff_factor
 
     def get_growth_interval(self) -> int:
-        return self._keeper.rule.growth_interval
+        return self._loss_scale.rule.growth_interval
 
     def set_growth_factor(self, new_factor: float) -> None:
-        self._keeper.rule = dataclasses.replace(self._keeper.rule, growth_factor=new_factor)
+        self._loss_scale.rule = dataclasses.replace(self._loss_scale.rule, growth_factor=new_factor)
 
     def set_backoff_factor(self, new_factor: float) -> None:
-        self._keeper.rule = dataclasses.replace(self._keeper.rule, backoff_factor=new_factor)
+        self._loss_scale.rule = dataclasses.replace(self._loss_scale.rule, backoff_factor=new_factor)
 
     def set_growth_interval(self, new_interval: int) -> None:
-        self._keeper.rule = dataclasses.replace(self._keeper.rule, growth_interval=new_interval)
+        self._loss_scale.rule = dataclasses.replace(self._loss_scale.rule, growth_interval=new_interval)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, which torch's scaler and `fpmix.scaler_from_dict` load too. Empty if disabled."""
-        return self._keeper.state_dict() if self._enabled else {}
+        return self._loss_scale.state_dict() if self._enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads the scale, the counters and the settings, saved by this class, by torch's or from JAX."""
         if self._enabled:
-            self._keeper.load_state_dict(state_dict)
+            self._loss_scale.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._ledger.entries:
+        if self._tracker.records:
             raise RuntimeError("a GradScaler can be pickled only between steps. Call update() first.")
-        return {name: value for name, value in vars(self).items() if name not in ("_ledger", "_synced")}
+        return {name: value for name, value in vars(self).items() if name not in ("_tracker", "_synced")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _ledger=Ledger(), _synced=False)
+        vars(self).update(old_names.with_new_attributes("fpmix_torch.GradScaler", state))
+        self._tracker = UnscaleTracker()
+        self._synced = False
 
-    def _entry(self, optimizer: torch.optim.Optimizer, method: str) -> Entry | None:
-        entry = self._ledger.entries.get(id(optimizer))
-        if entry is not None and entry.stepped:
+    def _record(self, optimizer: Optimizer, method: str) -> OptimizerRecord | None:
+        """What is known of the optimizer's gradients in this step. `method` is the caller, for the error."""
+        record = self._tracker.records.get(id(optimizer))
+        if record is not None and record.stepped:
             raise RuntimeError(f"{method}() comes after this optimizer's step(). Call update() between steps.")
-        return entry
+        return record
 
-    def _unscale(self, optimizer: torch.optim.Optimizer, weights: Any = None) -> Entry:
-        if not self._keeper.placed and any(p.grad is not None for p in parameters(optimizer)):
+    def _found_inf(self, optimizer: Optimizer) -> Tensor | None:
+        record = self._tracker.records.get(id(optimizer))
+        return None if record is None else record.found_inf
+
+    def _measure_only(self, optimizer: Optimizer) -> OptimizerRecord | None:
+        """Leaves the unscaling to an optimizer that does it as it steps, unless a hook would see the gradients."""
+        if not isinstance(optimizer, UnscalingOptimizer) or compat.has_step_pre_hooks(optimizer):
+            return None
+        if not self._loss_scale.placed:
+            return None
+        return self._tracker.measure(optimizer, self._loss_scale.state.loss_scale)
+
+    def _unscale(self, optimizer: Optimizer, weights: Mapping[Tensor, Tensor] | None = None) -> OptimizerRecord:
+        if not self._loss_scale.placed and any(p.grad is not None for p in parameters(optimizer)):
             raise RuntimeError("these gradients are not scaled. Call scaler.scale(loss).backward() first.")
-        return self._ledger.unscale(optimizer, self._keeper.state.loss_scale, weights)
-
-    # Private in torch, but read by libraries built on it.
-
-    @property
-    def _scale(self) -> Tensor | None:  # type: ignore[override]
-        return self._keeper.state.loss_scale if self._keeper.placed else None
-
-    _init_scale = property(lambda self: self._keeper.rule.init_scale)
-    _growth_factor = property(get_growth_factor)
-    _backoff_factor = property(get_backoff_factor)
-    _growth_interval = property(get_growth_interval)
-    _growth_tracker = property(lambda self: self._keeper.state.growth_tracker)
-
-    def _get_growth_tracker(self) -> int:
-        return int(self._keeper.state.growth_tracker)
-
-    def _found_inf_per_device(self, optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
-        entry = self._ledger.entries.get(id(optimizer))
-        return {} if entry is None else {entry.found_inf.device: entry.found_inf.float()}
+        return self._tracker.unscale(optimizer, self._loss_scale.state.loss_scale, weights)
 
 
-def _step_with(optimizer: Any, lent: dict[str, Any], args: Any, kwargs: Any) -> Any:
+def _step_with_attributes(optimizer: Optimizer, attributes: dict[str, object], /, *args: Any, **kwargs: Any) -> object:
     """Steps with these attributes set, and takes them back whatever happens."""
-    before = {name: vars(optimizer)[name] for name in lent if name in vars(optimizer)}
-    vars(optimizer).update(lent)
+    before = {name: vars(optimizer)[name] for name in attributes if name in vars(optimizer)}
+    vars(optimizer).update(attributes)
     try:
         return optimizer.step(*args, **kwargs)
     finally:
-        for name in lent:
+        for name in attributes:
             delattr(optimizer, name)
         vars(optimizer).update(before)

@@ -12,13 +12,18 @@ HALF = (torch.float16, torch.bfloat16)
 
 
 @pickled_as("fpmix_torch._Masters")
-class Masters:
+class MasterWeights:
+    """The optimizer steps the masters, and the model keeps computing with the weights."""
+
     def __init__(self) -> None:
         self.weights: dict[Tensor, Tensor] = {}
         """The weight of each master."""
-        self._grad_dtypes: dict[Tensor, Any] = {}
+        self._grad_dtypes: dict[Tensor, torch.dtype | None] = {}
+        """What `grad_dtype` was, for each weight that now shows its master's gradient."""
 
-    def adopt(self, optimizer: Any, group: dict[str, Any], soon_half: Collection[Tensor] = ()) -> None:
+    def adopt(
+        self, optimizer: torch.optim.Optimizer, group: dict[str, Any], soon_half: Collection[Tensor] = ()
+    ) -> None:
         """Swaps a group's half weights, and those about to be cast, for masters. State moves along."""
         masters = {weight: master for master, weight in self.weights.items()}
         for i, weight in enumerate(group["params"]):
@@ -53,15 +58,15 @@ class Masters:
         self._grad_dtypes.clear()
 
     @torch.no_grad()
-    def pull(self) -> None:
-        """Follows the weights: their gradients, and any value that something else has changed."""
+    def follow_weights(self) -> None:
+        """Takes the weights' gradients, and any value that something else has changed."""
         for master, weight in self.weights.items():
             master.grad = weight.grad
             if weight.grad is not None:
                 torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
     @torch.no_grad()
-    def push(self) -> None:
+    def update_weights(self) -> None:
         """Rounds the masters that were stepped into their weights."""
         for master, weight in self.weights.items():
             if master.grad is not None:

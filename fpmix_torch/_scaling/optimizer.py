@@ -1,6 +1,5 @@
 """The optimizer that `configure` returns."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,17 +9,18 @@ from torch import Tensor
 from fpmix_core.scaling import scaler_dict
 from fpmix_kernels import scale_rule
 from fpmix_kernels.pickling import pickled_as
+from fpmix_torch._compat.tensors import sparse_parts
 from fpmix_torch._ops.shards import local
 from fpmix_torch._scaling.grad_scaler import GradScaler
-from fpmix_torch._scaling.ledger import parameters
-from fpmix_torch._scaling.masters import Masters
+from fpmix_torch._scaling.masters import MasterWeights
+from fpmix_torch._state.optimizers import parameters
 
 
 def _forwarded(name: str) -> Any:
     return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
 
 
-def _is_set(grad: Tensor | None) -> bool:
+def _is_nonzero(grad: Tensor | None) -> bool:
     return grad is not None and bool(local(grad).any())
 
 
@@ -34,13 +34,19 @@ class ScaledOptimizer(torch.optim.Optimizer):
     defaults = _forwarded("defaults")
     state = _forwarded("state")
     param_groups = _forwarded("param_groups")
-    _optimizer_state_dict_pre_hooks = _forwarded("_optimizer_state_dict_pre_hooks")
-    _optimizer_state_dict_post_hooks = _forwarded("_optimizer_state_dict_post_hooks")
-    _optimizer_load_state_dict_pre_hooks = _forwarded("_optimizer_load_state_dict_pre_hooks")
-    _optimizer_load_state_dict_post_hooks = _forwarded("_optimizer_load_state_dict_post_hooks")
+    # The wrapped optimizer runs these hooks, as it saves and loads its own part.
+    register_state_dict_pre_hook = _forwarded("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _forwarded("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _forwarded("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _forwarded("register_load_state_dict_post_hook")
+
+    _inner: torch.optim.Optimizer
+    _scaler: GradScaler
+    _masters: MasterWeights
 
     def __init__(self, inner: torch.optim.Optimizer, scaler: GradScaler, soon_half: Collection[Tensor]) -> None:
-        self.__setstate__({"_inner": inner, "_scaler": scaler, "_masters": Masters()})
+        # torch's `__init__` would replace the shared groups and state.
+        self.__setstate__({"_inner": inner, "_scaler": scaler, "_masters": MasterWeights()})
         for group in self.param_groups:
             self._masters.adopt(inner, group, soon_half)
 
@@ -48,19 +54,14 @@ class ScaledOptimizer(torch.optim.Optimizer):
         return {"_inner": self._inner, "_scaler": self._scaler, "_masters": self._masters}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._inner: torch.optim.Optimizer = state["_inner"]
-        self._scaler: GradScaler = state["_scaler"]
-        self._masters: Masters = state["_masters"]
+        super().__setstate__(state)
         self._start_step()
-        self._optimizer_step_pre_hooks = OrderedDict()
-        self._optimizer_step_post_hooks = OrderedDict()
-        self._patch_step_function()
 
     def _start_step(self) -> None:
         self._unscaled = False
-        self._earlier_backwards = self._scaler._ledger.backwards
+        self._earlier_backward_count = self._scaler._tracker.backward_count
 
-    def scale_loss(self, loss: Any) -> Any:
+    def scale_loss(self, loss: object) -> Any:
         """The loss times the current scale."""
         if self._unscaled:
             raise RuntimeError("the gradients are already unscaled. Call step() or zero_grad() before more backward.")
@@ -75,13 +76,15 @@ class ScaledOptimizer(torch.optim.Optimizer):
         if self._unscaled:
             return
         weights = self._masters.weights
-        was_scaled = self._scaler._ledger.backwards != self._earlier_backwards
-        if not was_scaled and any(_is_set(weights.get(p, p).grad) for p in parameters(self)):
+        was_scaled = self._scaler._tracker.backward_count != self._earlier_backward_count
+        if not was_scaled and any(_is_nonzero(weights.get(p, p).grad) for p in parameters(self)):
             raise RuntimeError(
                 "these gradients do not have this optimizer's scale. Call optimizer.backward(loss), not "
                 "loss.backward(). To step several optimizers on one loss, use wrap and one GradScaler."
             )
-        self._scaler._keeper.placed |= not was_scaled
+        if not was_scaled:
+            # All gradients are zero or absent, which is right at any scale, so the scaler need not refuse them.
+            self._scaler._loss_scale.placed = True
         self._scaler._unscale(self._inner, weights)
         self._masters.share_gradients()
         self._unscaled = True
@@ -98,8 +101,13 @@ class ScaledOptimizer(torch.optim.Optimizer):
             raise ValueError(f"clip_value must be above 0, not {clip_value}.")
         self.unscale_grad()
         for p in parameters(self):
-            if p.grad is not None:
-                (p.grad._values() if p.grad.is_sparse else local(p.grad.detach())).clamp_(-clip_value, clip_value)
+            if p.grad is None:
+                continue
+            if p.grad.is_sparse:
+                _, values = sparse_parts(p.grad)
+            else:
+                values = local(p.grad.detach())
+            values.clamp_(-clip_value, clip_value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps unless a gradient is non-finite, then updates the scale.
@@ -111,9 +119,9 @@ class ScaledOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self.unscale_grad()
-        self._masters.pull()
+        self._masters.follow_weights()
         self._scaler.step(self._inner)
-        self._masters.push()
+        self._masters.update_weights()
         self._scaler.update()
         self._masters.release_gradients()
         self._start_step()
@@ -153,8 +161,9 @@ class ScaledOptimizer(torch.optim.Optimizer):
         """Loads what `state_dict` gave, or a plain optimizer's dict, which leaves the scaler as it is."""
         rest = dict(state_dict)
         scaler, masters = rest.pop("scaler", None), rest.pop("masters", None)
+        # Both are checked before anything is changed.
         if scaler is not None:
-            scaler_dict.from_dict(scaler, self._scaler._keeper.rule)
+            scaler_dict.from_dict(scaler, self._scaler._loss_scale.rule)
         if masters is not None:
             self._masters.check(parameters(self), masters)
         self._inner.load_state_dict(rest)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpmix_core import old_names
 from fpmix_kernels import scale_rule
 from fpmix_kernels.pickling import pickled_as
 from fpmix_torch._ops import scaling as ops
-from fpmix_torch._scaling.keeper import Keeper, map_tensors
+from fpmix_torch._scaling.loss_scale import LossScale, map_tensors
 
 
 @pickled_as("fpmix_torch.TensorScaler")
@@ -24,22 +25,23 @@ class TensorScaler:
         **rule: The fields of `ScaleRule`.
     """
 
-    def __init__(self, enabled: bool = True, **rule: Any) -> None:
-        self._keeper = Keeper(scale_rule.from_keywords(rule))
+    def __init__(self, enabled: bool = True, **rule: float) -> None:
+        self._loss_scale = LossScale(scale_rule.from_keywords(rule))
         self._enabled = enabled
-        self._verdicts: list[tuple[Tensor, Tensor]] = []
+        self._results: list[tuple[Tensor, Tensor]] = []
+        """The flag and norm of each `unscale` since the last `update`."""
 
-    def scale(self, tensors: Any, inplace: bool = False) -> Any:
+    def scale(self, tensors: object, inplace: bool = False) -> Any:
         """A tensor, or each of several, times the scale. Unless in place, half precision becomes float32."""
         if not self._enabled:
             return tensors
         if not inplace:
-            return map_tensors(self._keeper.scaled, tensors)
+            return map_tensors(self._loss_scale.scaled, tensors)
         # All are computed before any is written, so a bad one changes none and a repeat counts once.
         pairs = []
 
         def prepare(x: Tensor) -> Tensor:
-            pairs.append((x, self._keeper.scaled(x)))
+            pairs.append((x, self._loss_scale.scaled(x)))
             return x
 
         tensors = map_tensors(prepare, tensors)
@@ -47,37 +49,40 @@ class TensorScaler:
             x.copy_(scaled)
         return tensors
 
-    def unscale(self, tensors: Any) -> bool:
+    def unscale(self, tensors: object) -> bool:
         """Divides the tensors by the scale in place. Returns whether any value is non-finite."""
         if not self._enabled:
             return False
-        _, found_inf, norm = ops.unscale_(tensors, self._keeper.state.loss_scale)
-        self._verdicts.append((found_inf, norm))
+        _, found_inf, norm = ops.unscale_(tensors, self._loss_scale.state.loss_scale)
+        self._results.append((found_inf, norm))
         return bool(found_inf)
 
     @property
     def found_inf(self) -> bool:
         """Whether any `unscale` since the last `update` met a non-finite value."""
-        return any(bool(found_inf) for found_inf, _ in self._verdicts)
+        return any(bool(found_inf) for found_inf, _ in self._results)
 
     def update(self) -> None:
         """Ends the step: moves the scale and clears `found_inf`. With nothing unscaled, it does nothing."""
-        if self._verdicts:
-            verdicts, self._verdicts = self._verdicts, []
-            self._keeper.update(*ops.merge(verdicts))
+        if self._results:
+            results, self._results = self._results, []
+            self._loss_scale.update(*ops.merge(results))
 
     def metrics(self) -> dict[str, float]:
         """The scale, the gradient norm, and the skips in all and in a row, as of the last `update`."""
-        return self._keeper.metrics(self._enabled)
+        return self._loss_scale.metrics(self._enabled)
 
     def to_(self, device: torch.device | str) -> None:
         """Moves the scaler's state to `device`."""
-        self._keeper.place(device)
+        self._loss_scale.place(device)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, in the format of `GradScaler.state_dict`. Empty if disabled."""
-        return self._keeper.state_dict() if self._enabled else {}
+        return self._loss_scale.state_dict() if self._enabled else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if self._enabled:
-            self._keeper.load_state_dict(state_dict)
+            self._loss_scale.load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(old_names.with_new_attributes("fpmix_torch.TensorScaler", state))

@@ -1,1 +1,1 @@
-"""The types that the scalers, the optimizers and the policies hand each other."""
+"""What the scalers, the optimizers and sharding hand each other."""

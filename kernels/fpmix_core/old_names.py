@@ -38,6 +38,8 @@ OLD_NAMES = {
     "fpmix._scaling.nnx_optimizer.Optimizer": "fpmix.nnx.Optimizer",
     "fpmix._scaling.train_state.TrainState": "fpmix.linen.TrainState",
     "fpmix._scaling.transform.ScaledState": "fpmix._ScaledState",
+    "fpmix_torch._configure._call_widened": "fpmix_torch._call_widened",
+    "fpmix_torch._configure._widen_inputs": "fpmix_torch._widen_inputs",
     "fpmix_torch._linear.Linear": "fpmix_torch.Linear",
     "fpmix_torch._lowbit.adam.Adam": "fpmix_torch.Adam",
     "fpmix_torch._lowbit.adam.AdamW": "fpmix_torch.AdamW",
@@ -53,7 +55,10 @@ OLD_NAMES = {
 }
 
 # For each class, by the path that it is pickled as: the old name of an attribute, and its name now.
-OLD_ATTRIBUTES: dict[str, dict[str, str]] = {}
+OLD_ATTRIBUTES: dict[str, dict[str, str]] = {
+    "fpmix_torch.GradScaler": {"_keeper": "_loss_scale", "_unscales_once": "_allows_repeated_unscale"},
+    "fpmix_torch.TensorScaler": {"_keeper": "_loss_scale", "_verdicts": "_results"},
+}
 
 _Value = TypeVar("_Value")
 

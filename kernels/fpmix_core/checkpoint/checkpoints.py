@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ FORMAT = 1
 _INDEX, _PREFIX = "fpmix.json", "fpmix-save-"
 
 Location = str | os.PathLike[str]
+Description = tuple[Sequence[int], str]  # an array's shape, and its dtype's name
 
 
 @contextlib.contextmanager
 def saving(
-    path: Location, framework: str, parts: Collection[str], is_first: bool, barrier: Callable[[], Any]
+    path: Location, framework: str, parts: Collection[str], is_first: bool, barrier: Callable[[], None]
 ) -> Iterator[Path]:
     """Gives every process the same empty folder, and makes it the checkpoint once all are done."""
     root = _as_folder(path, parts)
@@ -56,16 +57,24 @@ def current(path: Location, framework: str, parts: Collection[str]) -> Path:
     return root / f"{_PREFIX}{index['save']}"
 
 
-def check_arrays(part: str, saved: dict[str, Any], given: dict[str, Any]) -> None:
-    """Each maps an array's name to its shape and its dtype's name. Loading may widen a float, but never round."""
+def check_arrays(part: str, saved: Mapping[str, Description], given: Mapping[str, Description]) -> None:
+    """Each describes arrays by their names. Loading may widen a float, but never round."""
     for name in sorted({*saved, *given}):
-        theirs, ours = (x and (tuple(x[0]), x[1]) for x in (saved.get(name), given.get(name)))
-        widens = theirs and theirs[1] in ("bfloat16", "float16") and ours == (theirs[0], "float32")
+        theirs, ours = _normalised(saved.get(name)), _normalised(given.get(name))
+        widens = theirs is not None and theirs[1] in ("bfloat16", "float16") and ours == (theirs[0], "float32")
         if theirs != ours and not widens:
             raise ValueError(
                 f"in {part}, {name} is {theirs or 'absent'} in the checkpoint, but {ours or 'absent'} here. "
                 "Build the same model and optimizer, at the same opt_level, before loading."
             )
+
+
+def _normalised(description: Description | None) -> Description | None:
+    """A shape comes as a list from JSON, and as a `Size` from torch."""
+    if description is None:
+        return None
+    shape, dtype = description
+    return tuple(shape), dtype
 
 
 def _as_folder(path: Location, parts: Collection[str]) -> Path:

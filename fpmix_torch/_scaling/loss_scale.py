@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fpmix_core.scaling import scaler_dict
@@ -19,16 +20,17 @@ _SKIPS_BEFORE_WARNING = 100
 
 
 @pickled_as("fpmix_torch._LossScale")
-class Keeper:
+class LossScale:
     """Its state lies on the device of the first tensor that it scales, and changes in place."""
 
     def __init__(self, rule: ScaleRule) -> None:
         self.rule = rule
         self.state = ops.as_tensors(scale_rule.initial_state(rule), "cpu")
         self.placed = False
+        """Whether the state is on its device, as it is once anything has been scaled."""
         self._warned = False
 
-    def place(self, device: Any) -> None:
+    def place(self, device: torch.device | str) -> None:
         self.state = ops.as_tensors(self.state, device)
         self.placed = True
 
@@ -42,12 +44,16 @@ class Keeper:
             self.place(x.device)
         return self.state.loss_scale.to(x.device, non_blocking=not x.is_cpu)
 
-    def update(self, found_inf: Tensor, norm: Tensor, *, new_scale: Any = None, may_sync: bool = True) -> None:
+    def update(self, found_inf: Tensor, norm: Tensor, *, new_scale: float | None = None, may_sync: bool = True) -> None:
         """Records a step. With `new_scale`, that replaces the rule's move."""
         state = ops.update_scale(scale_rule.replaced(self.state, grad_norm=norm), found_inf, self.rule)
         if new_scale is not None:
-            trackers = {name: getattr(self.state, name) for name in ("growth_tracker", "hysteresis_tracker")}
-            state = scale_rule.replaced(state, loss_scale=new_scale, **trackers)
+            state = scale_rule.replaced(
+                state,
+                loss_scale=new_scale,
+                growth_tracker=self.state.growth_tracker,
+                hysteresis_tracker=self.state.hysteresis_tracker,
+            )
         self.assign(state)
         if may_sync and not self._warned and self.state.consecutive_skips.item() >= _SKIPS_BEFORE_WARNING:
             self._warned = True
@@ -64,7 +70,9 @@ class Keeper:
 
     def metrics(self, enabled: bool) -> dict[str, float]:
         values = {name: getattr(self.state, name).item() for name in scaler_dict.METRICS}
-        return values if enabled else values | {"loss_scale": 1.0, "grad_norm": math.nan}
+        if not enabled:
+            values.update(loss_scale=1.0, grad_norm=math.nan)
+        return values
 
     def state_dict(self) -> dict[str, Any]:
         return scaler_dict.to_dict(self.state, self.rule)
@@ -73,15 +81,15 @@ class Keeper:
         state, self.rule = scaler_dict.from_dict(saved, self.rule)
         self.assign(state)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickles as plain values, which load on any device and in any later version."""
-        return Keeper, (ScaleRule(),), self.state_dict()
+        return LossScale, (ScaleRule(),), self.state_dict()
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
         self.load_state_dict(saved)
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tensors: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Tensor], tensors: object) -> Any:
     """`function` over a tensor or any nesting of them. Other iterables than these become lists."""
     if isinstance(tensors, Tensor):
         return function(tensors)

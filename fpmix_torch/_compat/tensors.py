@@ -1,0 +1,26 @@
+"""What torch can do with tensors only under a private name."""
+
+import operator
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+# One launch for a whole list. torch's own optimizers and clipping are built on these.
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+
+# The count of in-place changes. It can be raised in public, but not read. A getter costs no Python call per tensor.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def sparse_parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse tensor's own indices and values. The public methods refuse one that is not coalesced."""
+    return x._indices(), x._values()
+
+
+def post_accumulate_grad_hooks(x: Tensor) -> Collection[object]:
+    """The hooks that a tensor has. A copy of it has none, so remembering what was registered would not do."""
+    hooks = x._post_accumulate_grad_hooks
+    return hooks.values() if hooks else ()

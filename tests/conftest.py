@@ -1,6 +1,7 @@
 """The fixtures that run one test on every kernel."""
 
 import contextlib
+import gc
 import os
 import sys
 
@@ -10,6 +11,8 @@ CHECKED = os.environ.get("FPMIX_TEST_DEVICE")
 # Sharding tests need two devices.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if CHECKED == "cuda" else "cpu")
+# An idle thread of torch's would spin on a core that another worker needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import jax
 import pytest
@@ -21,6 +24,8 @@ BACKENDS = ["native"] if CHECKED == "cpu" else ["native", "portable"]
 # The shipped CUDA sources, run on this CPU by the SIMT shim.
 EMULATED = [] if CHECKED else [pytest.param("emulated", marks=builds.needs_the_shim)]
 KERNELS = BACKENDS if CHECKED else [*library.supported_isas(), "portable", *EMULATED]
+# JAX keys its caches by this, so that no test gets a program that was compiled for another back end.
+compiled_for = jax.make_user_context()
 
 
 @pytest.fixture(scope="session")
@@ -36,11 +41,10 @@ def selected(request, name):
     backend = name if name in ("portable", "pallas") else "native"
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as undo:
         patch.setenv("FPMIX_BACKEND", backend)
+        undo.enter_context(compiled_for(name if name == "emulated" else backend))
         if name == "emulated":
             emulated = request.getfixturevalue("emulated_library")
             patch.setattr(library, "load", lambda device="cpu": emulated)
-            # A cached trace would keep its library.
-            jax.clear_caches(), undo.callback(jax.clear_caches)
         elif name != backend:
             undo.callback(library.host().fpmix_select_isa, library.isa().encode())
             library.host().fpmix_select_isa(name.encode())
@@ -61,6 +65,20 @@ native_or_emulated = fixture_over(["native", *EMULATED])
 emulated = fixture_over(EMULATED)
 kernel = fixture_over(KERNELS)
 kernel_or_pallas = fixture_over(KERNELS if CHECKED else [*KERNELS, "pallas"])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark in item.iter_markers("slow_with"):
+            if set(mark.args) & set(item.callspec.id.split("-")):
+                item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """Otherwise the collector walks every imported framework again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(wrapper=True)

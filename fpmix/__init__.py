@@ -17,9 +17,9 @@ _PICKLED = {
     "_DotGeneral": "fpmix._ops.dot:DotGeneral",
     "_wrapped_linen_type": "fpmix._policy.for_linen:_wrapped_type",
     "_wrapped_nnx_type": "fpmix._policy.for_nnx:_wrapped_type",
-    "_MasterState": "fpmix._optim.masters:MasterState",
+    "_MasterState": "fpmix._state.optimizers:MasterState",
     "_blank_module": "fpmix._policy.subclass:_blank",
-    "_ReductionState": "fpmix._state.handoff:ReductionState",
+    "_ReductionState": "fpmix._state.optimizers:ReductionState",
     "_ScaledState": "fpmix._scaling.transform:ScaledState",
 }
 

@@ -1,32 +1,38 @@
 """The FP8 collectives over a named axis, and as an optax link."""
 
+import types
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
-from fpmix import _trees, ops
+from fpmix import _trees
+from fpmix._ops.fp8 import dequantize, quantize
+from fpmix._ops.scaling import unscale
 from fpmix._ops.varying import varying_alike, varying_axes
 from fpmix._state import handoff
+from fpmix._state.optimizers import ReductionState
+from fpmix._trees import PyTree, TreeT
 from fpmix_kernels import wire
 
 # Gradients travel in messages of about this many values, so that no copy of them all is made.
 _BUCKET = 2**24
+_OPS = types.SimpleNamespace(quantize=quantize, dequantize=dequantize, unscale=unscale)
 
 
-def all_reduce(x: Any, axis_name: Hashable, *, op: str = "sum") -> jax.Array:
+def all_reduce(x: ArrayLike, axis_name: Hashable, *, op: str = "sum") -> jax.Array:
     """The "sum" or "mean" of every device's `x`, with the same bits on all."""
     return _ranks(axis_name, "invarying").all_reduce([_varying(x, axis_name)], op)[0]
 
 
-def reduce_scatter(x: Any, axis_name: Hashable, *, op: str = "sum") -> jax.Array:
+def reduce_scatter(x: ArrayLike, axis_name: Hashable, *, op: str = "sum") -> jax.Array:
     """This device's share, along the first axis, of the "sum" or "mean" of every device's `x`."""
     return _ranks(axis_name).reduce_scatter(_varying(x, axis_name), op)
 
 
-def all_gather(x: Any, axis_name: Hashable) -> jax.Array:
+def all_gather(x: ArrayLike, axis_name: Hashable) -> jax.Array:
     """Every device's `x`, rounded to FP8 and joined along the first axis."""
     return _ranks(axis_name).all_gather(_varying(x, axis_name))
 
@@ -35,28 +41,29 @@ def reduce_gradients(axis_name: Hashable, *, op: str = "mean") -> optax.Gradient
     """An optax link that all-reduces each device's own gradients in FP8. It may come ahead of a loss scaler."""
     wire.check_op(op)
 
-    def update(grads: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
-        sent = handoff.message.get()
-        if isinstance(sent, handoff.Step) and sent.reductions_done:
-            sent.reductions_done -= 1
+    def update(grads: TreeT, state: ReductionState, params: PyTree = None, **_: object) -> tuple[TreeT, ReductionState]:
+        step = handoff.current_step()
+        if step.reductions_done:
+            step.reductions_done -= 1
             return grads, state
         reduced = _reduced(grads, axis_name, op)
-        if isinstance(sent, handoff.Probe):
-            sent.follow(grads, reduced)
+        if search := handoff.current_search():
+            search.follow_reduction(grads, reduced)
         return reduced, state
 
-    return optax.GradientTransformationExtraArgs(lambda params: handoff.ReductionState(), update)
+    return optax.GradientTransformationExtraArgs(lambda params: ReductionState(), update)
 
 
-def _reduced(grads: Any, axis_name: Hashable, op: str) -> Any:
+def _reduced(grads: TreeT, axis_name: Hashable, op: str) -> TreeT:
     keyed, structure = jax.tree.flatten_with_path(grads)
-    leaves, typed = [leaf for _, leaf in keyed], varying_axes(jax.lax.axis_index(axis_name))
-    buckets: dict[Any, list[int]] = {}
+    leaves = [leaf for _, leaf in keyed]
+    tracked_axes = varying_axes(jax.lax.axis_index(axis_name))  # none under pmap or check_vma=False
+    buckets: dict[tuple[frozenset[Hashable], int], list[int]] = {}
     count = 0
     for position, (path, leaf) in enumerate(keyed):
         if not _trees.is_inexact(leaf):
             continue
-        if not typed <= varying_axes(leaf):
+        if not tracked_axes <= varying_axes(leaf):
             raise ValueError(
                 f"grads{jax.tree_util.keystr(path)} is the same all along {axis_name!r}: autodiff has summed it "
                 "already, in full precision. Take each device's own gradient, of its own loss:\n"
@@ -71,7 +78,7 @@ def _reduced(grads: Any, axis_name: Hashable, op: str) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _varying(x: Any, axis_name: Hashable) -> jax.Array:
+def _varying(x: ArrayLike, axis_name: Hashable) -> jax.Array:
     return varying_alike(jnp.asarray(x), jax.lax.axis_index(axis_name))[0]
 
 
@@ -79,7 +86,7 @@ def _ranks(axis_name: Hashable, gathered_as: str = "varying") -> wire.Ranks:
     to = gathered_as if varying_axes(jax.lax.axis_index(axis_name)) else "varying"
     return wire.Ranks(
         jnp,
-        ops,
+        _OPS,
         jax.lax.axis_size(axis_name),
         exchange=lambda rows: jax.lax.all_to_all(rows, axis_name, 0, 0, tiled=True),
         gather=lambda row: jax.lax.all_gather(row, axis_name, tiled=True, to=to),

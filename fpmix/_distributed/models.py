@@ -8,6 +8,7 @@ import jax
 from fpmix import _trees
 from fpmix._policy.call import path_name
 from fpmix._policy.wrap import is_module, policy_of, wrap
+from fpmix._trees import KeyPath, PyTree
 from fpmix_core.planning.settings import Settings
 
 
@@ -33,10 +34,10 @@ def as_function(model: Any, settings: Settings, fp32_outputs: bool | None = None
     return model
 
 
-def named(params: Any) -> dict[str, Any]:
+def named(params: PyTree) -> dict[str, jax.Array]:
     """The floating-point leaves, by the paths that rules use."""
     return {name_of(keys): x for keys, x in jax.tree.leaves_with_path(params) if _trees.is_float(x)}
 
 
-def name_of(keys: Any) -> str:
+def name_of(keys: KeyPath) -> str:
     return path_name(keys) or "params"

@@ -1,7 +1,5 @@
 """Where a plan puts each parameter, and each array of an optimizer's state."""
 
-from typing import Any
-
 import jax
 import optax
 from jax.sharding import Mesh, NamedSharding
@@ -9,10 +7,10 @@ from jax.sharding import PartitionSpec as P
 
 from fpmix import _trees
 from fpmix._distributed import models
-from fpmix._optim.masters import MasterState
-from fpmix._scaling.apply import with_sums_emptied
-from fpmix._state import handoff
-from fpmix._state.adam import AdamState
+from fpmix._scaling.accumulation import with_sums_emptied
+from fpmix._state.optimizers import FusedState, keeps_small_updates
+from fpmix._state.transforms import Transform, with_extra_args
+from fpmix._trees import KeyPath, PyTree, Shaped, TreeT
 from fpmix_core.planning.plan import Plan, for_model
 from fpmix_core.planning.profile import sharded_axis
 from fpmix_core.policy.precision import DTYPE_NAMES
@@ -28,12 +26,16 @@ class Placement:
         self.offloaded = {name for chunk in plan.chunks if chunk.offload for name in chunk.parameters}
 
     def spec(self, name: str) -> P:
-        return P() if (axis := self.axes.get(name)) is None else P(*[None] * axis, AXIS)
+        axis = self.axes.get(name)
+        if axis is None:
+            return P()
+        leading = [None] * axis
+        return P(*leading, AXIS)
 
-    def placed(self, params: Any) -> Any:
+    def placed(self, params: TreeT) -> TreeT:
         for_model(self.plan, "jax", models.named(params), {})
 
-        def place(keys: Any, x: Any) -> Any:
+        def place(keys: KeyPath, x: jax.Array) -> jax.Array:
             name = models.name_of(keys)
             if name in self.axes and self.plan._by_name[name].large:
                 x = x.astype(DTYPE_NAMES[self.plan._settings.stored])
@@ -41,13 +43,13 @@ class Placement:
 
         return jax.tree.map_with_path(place, params)
 
-    def optimizer(self, tx: Any) -> optax.GradientTransformationExtraArgs:
-        inner = handoff.as_inner(tx, "tx")
+    def optimizer(self, tx: Transform) -> optax.GradientTransformationExtraArgs:
+        inner = with_extra_args(tx, "tx")
 
-        def init(params: Any) -> Any:
+        def init(params: PyTree) -> PyTree:
             for_model(self.plan, "jax", models.named(params), {})
             shapes = jax.eval_shape(inner.init, params)
-            if self.plan._settings.stored != "fp32" and not _trees.find(shapes, (AdamState, MasterState)):
+            if self.plan._settings.stored != "fp32" and not keeps_small_updates(shapes):
                 raise ValueError(
                     "this plan keeps weights in bf16, where a stock optimizer loses small updates. Use fpmix.adamw "
                     "at the plan's opt_level, or plan with master_weights=True."
@@ -55,20 +57,20 @@ class Placement:
             shardings = self._shardings(shapes)
             return jax.tree.map(_put, jax.jit(inner.init, out_shardings=shardings)(params), shardings)
 
-        def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-            at_rest = self._shardings(state)
+        def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> tuple[PyTree, PyTree]:
+            between_steps = self._shardings(state)
             if self.offloaded:
-                state = jax.tree.map(_fetched, state, is_leaf=lambda x: isinstance(x, AdamState))
+                state = jax.tree.map(_fetched, state, is_leaf=lambda x: isinstance(x, FusedState))
             updates, state = inner.update(grads, state, params, **extra_args)
-            return updates, jax.tree.map(_put, with_sums_emptied(state), at_rest)
+            return updates, jax.tree.map(_put, with_sums_emptied(state), between_steps)
 
         return optax.GradientTransformationExtraArgs(init, update)
 
-    def _shardings(self, state: Any) -> Any:
+    def _shardings(self, state: PyTree) -> PyTree:
         """An array belongs to the parameter whose path ends its own, and is split if it has that axis too."""
 
-        def sharding(keys: Any, x: Any) -> NamedSharding:
-            name = next((name for i in range(len(keys) + 1) if (name := models.name_of(keys[i:])) in self.axes), "")
+        def sharding(keys: KeyPath, x: Shaped) -> NamedSharding:
+            name = self._parameter_at(keys)
             axis = self.axes.get(name)
             splits = axis is not None and axis < x.ndim and x.shape[axis] % self.mesh.size == 0
             kind = "pinned_host" if name in self.offloaded and x.ndim else None
@@ -76,13 +78,22 @@ class Placement:
 
         return jax.tree.map_with_path(sharding, state)
 
+    def _parameter_at(self, keys: KeyPath) -> str:
+        """The parameter with the longest path that ends this one, or "" if there is none."""
+        for start in range(len(keys) + 1):
+            if (name := models.name_of(keys[start:])) in self.axes:
+                return name
+        return ""
 
-def _fetched(x: Any) -> Any:
-    # fpmix's Adam fetches its moments itself, one parameter at a time.
-    return x if isinstance(x, AdamState) or not _trees.is_on_host(x) else jax.device_put(x, jax.memory.Space.Device)
+
+def _fetched(x: jax.Array | FusedState) -> jax.Array | FusedState:
+    # A fused optimizer fetches its state itself, one parameter at a time.
+    if isinstance(x, FusedState) or not _trees.is_on_host(x):
+        return x
+    return jax.device_put(x, jax.memory.Space.Device)
 
 
-def _put(x: Any, sharding: NamedSharding) -> Any:
+def _put(x: jax.Array, sharding: NamedSharding) -> jax.Array:
     if not isinstance(x, jax.core.Tracer):
         return jax.device_put(x, sharding)
     if _trees.is_on_host(x):

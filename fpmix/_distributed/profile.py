@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.extend import core
 from fpmix import _trees
 from fpmix._distributed import models, recompute
 from fpmix._policy.wrap import is_module
+from fpmix._trees import PyTree
 from fpmix_core.planning.plan import Plan, solve
 from fpmix_core.planning.profile import Parameter, Profile
 from fpmix_core.planning.settings import Settings
@@ -21,11 +22,11 @@ from fpmix_kernels import moments
 def plan(
     model: Any,
     /,
-    *inputs: Any,
+    *inputs: PyTree,
     memory_budget: float,
     world_size: int,
-    kwargs: Mapping[str, Any] | None = None,
-    **settings: Any,
+    kwargs: Mapping[str, PyTree] | None = None,
+    **settings: object,
 ) -> Plan:
     """Chooses how to shard and offload a model so that training fits `memory_budget` bytes on each device.
 
@@ -53,29 +54,37 @@ def plan(
     return solve(_profile(function, inputs, kwargs), chosen)
 
 
-def _profile(function: Callable[..., Any], inputs: Any, kwargs: Any) -> Profile:
-    weights = models.named(inputs[0])
+def _profile(function: Callable[..., PyTree], inputs: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> Profile:
     flat, arrays = _trees.of_arrays(function, inputs, kwargs)
-    own = [x for x in jax.tree.leaves(inputs[0]) if hasattr(x, "shape")]
-    positions = [i for i, x in enumerate(own) if _trees.is_float(x)]
-    wholes = {i: jax.numpy.asarray for i in positions if moments.is_large(own[i].shape)}
-
-    def kept(*arrays: Any) -> list[Any]:
-        def of_weights(values: dict[int, Any]) -> list[Any]:
-            output = recompute.run(flat, [values.get(i, x) for i, x in enumerate(arrays)], wholes, len(own))
-            return list(filter(_trees.is_float, jax.tree.leaves(output)))
-
-        return jax.tree.leaves(jax.vjp(of_weights, {i: arrays[i] for i in positions}))
-
-    # Backward keeps each weight too, which the plan counts itself.
-    saved = collections.Counter((x.shape, x.dtype) for x in jax.eval_shape(kept, *arrays))
-    saved -= collections.Counter((x.shape, x.dtype) for x in weights.values())
-    activations = sum(math.prod(shape) * dtype.itemsize for shape, dtype in saved.elements())
-    turns = _turns(jax.make_jaxpr(flat)(*arrays).jaxpr, positions)
+    # The arrays of the first input come first, and its floats are the weights.
+    first_input = sum(hasattr(leaf, "shape") for leaf in jax.tree.leaves(inputs[0]))
+    positions = [i for i in range(first_input) if _trees.is_float(arrays[i])]
     parameters = [
-        Parameter(name, tuple(x.shape), True, moments.is_large(x.shape), _prefixes(name)) for name, x in weights.items()
+        Parameter(name, tuple(x.shape), True, moments.is_large(x.shape), _prefixes(name))
+        for name, x in models.named(inputs[0]).items()
     ]
-    return Profile("jax", tuple(parameters[turn] for turn in turns), activations)
+    order = _order_of_use(jax.make_jaxpr(flat)(*arrays).jaxpr, positions)
+    activations = _activation_bytes(flat, arrays, positions, first_input)
+    return Profile("jax", tuple(parameters[number] for number in order), activations)
+
+
+def _activation_bytes(
+    flat: Callable[..., PyTree], arrays: Sequence[jax.Array], weight_positions: list[int], first_input: int
+) -> int:
+    """What backward keeps of a forward pass that runs as a sharded one does."""
+    gathers = {i: jax.numpy.asarray for i in weight_positions if moments.is_large(arrays[i].shape)}
+
+    def kept(*arrays: jax.Array) -> list[jax.Array]:
+        def of_weights(weights: dict[int, jax.Array]) -> list[jax.Array]:
+            output = recompute.run(flat, [weights.get(i, x) for i, x in enumerate(arrays)], gathers, first_input)
+            return [leaf for leaf in jax.tree.leaves(output) if _trees.is_float(leaf)]
+
+        return jax.tree.leaves(jax.vjp(of_weights, {i: arrays[i] for i in weight_positions}))
+
+    saved = collections.Counter((x.shape, x.dtype) for x in jax.eval_shape(kept, *arrays))
+    # Backward keeps each weight too, which the plan counts itself.
+    saved -= collections.Counter((arrays[i].shape, arrays[i].dtype) for i in weight_positions)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in saved.elements())
 
 
 def _prefixes(name: str) -> tuple[str, ...]:
@@ -83,10 +92,11 @@ def _prefixes(name: str) -> tuple[str, ...]:
     return tuple(itertools.accumulate(name.split("/"), "{}/{}".format))
 
 
-def _turns(jaxpr: core.Jaxpr, positions: list[int]) -> list[int]:
+def _order_of_use(jaxpr: core.Jaxpr, positions: list[int]) -> list[int]:
     """The numbers of the inputs at `positions`, in the order in which they first meet another input."""
     made_of = {jaxpr.invars[position]: {number} for number, position in enumerate(positions)}
-    data, order = set(jaxpr.invars) - set(made_of), []
+    data = set(jaxpr.invars) - set(made_of)
+    order: list[int] = []
     for eqn in jaxpr.eqns:
         operands = [v for v in eqn.invars if isinstance(v, core.Var)]
         numbers = set().union(*(made_of.get(v, ()) for v in operands))
@@ -95,4 +105,5 @@ def _turns(jaxpr: core.Jaxpr, positions: list[int]) -> list[int]:
         else:
             data.update(eqn.outvars)
             order += sorted(numbers)
+    # Those that meet none come last.
     return list(dict.fromkeys([*order, *range(len(positions))]))

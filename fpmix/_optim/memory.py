@@ -1,26 +1,38 @@
 """`memory_report` for JAX."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
 from fpmix import _trees
+from fpmix._trees import PyTree, Shaped
 from fpmix_core.optim.memory import MemoryReport
 
 
-def memory_report(params: Any, opt_state: Any) -> MemoryReport:
+def memory_report(params: PyTree, opt_state: PyTree) -> MemoryReport:
     """The bytes of the weights, their gradients and the optimizer's state, on one device.
 
     A gradient has its weight's type, and is alive only during a step.
     """
-    weights = [x for x in jax.tree.leaves(params) if hasattr(x, "dtype")]
-    trained = list(filter(_trees.is_float, weights))
-    state = [x for x in jax.tree.leaves(opt_state) if hasattr(x, "dtype")]
-    sizes = (sum(_held(x) * x.dtype.itemsize for x in arrays) for arrays in (weights, trained, state))
-    return MemoryReport(sum(map(_held, trained)), *sizes)
+    weights = _arrays(params)
+    trained = [weight for weight in weights if _trees.is_float(weight)]
+    return MemoryReport(
+        parameters=sum(map(_size_on_one_device, trained)),
+        weights=_bytes(weights),
+        gradients=_bytes(trained),
+        state=_bytes(_arrays(opt_state)),
+    )
 
 
-def _held(x: Any) -> int:
+def _arrays(tree: PyTree) -> list[Shaped]:
+    return [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+
+
+def _bytes(arrays: Sequence[Shaped]) -> int:
+    return sum(_size_on_one_device(x) * x.dtype.itemsize for x in arrays)
+
+
+def _size_on_one_device(x: Shaped) -> int:
     sharding = getattr(x, "sharding", None)
     return math.prod(x.shape if sharding is None else sharding.shard_shape(x.shape))

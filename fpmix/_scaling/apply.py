@@ -1,71 +1,81 @@
 """`apply_gradients`: one optimizer step, skipped whole on overflow."""
 
 import functools
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from fpmix import _trees
 from fpmix._scaling import nesting
+from fpmix._scaling.accumulation import with_sums_emptied
+from fpmix._scaling.skip import step_or_skip
 from fpmix._scaling.state import scaler_state
 from fpmix._state import handoff
-from fpmix._state.adam import AdamState
-from fpmix._state.scaler import unless
+from fpmix._state.transforms import Transform, check_transform
+from fpmix._trees import PyTree
 from fpmix_kernels.scale_rule import ScalerState
 
+Params = TypeVar("Params")
+OptState = TypeVar("OptState")
 
-def apply_gradients(tx: Any, grads: Any, opt_state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
-    """Runs `tx.update` and adds the updates to `params`. Returns `(params, opt_state)`, dtypes kept.
+
+def apply_gradients(
+    tx: Transform, grads: PyTree, opt_state: OptState, params: Params, **extra_args: object
+) -> tuple[Params, OptState]:
+    """Runs `tx.update` and adds the updates to `params`, in place of `optax.apply_updates`.
 
     If `tx` has a loss scaler and the gradients overflow, only the scaler's state changes.
-    `extra_args` go to `tx.update`.
+
+    Args:
+        tx: Any optax transform, with a loss scaler or without.
+        grads: With a scaler, those of the scaled loss, as `fpmix.value_and_grad` gives them.
+        **extra_args: These go to `tx.update`.
+
+    Returns:
+        `(params, opt_state)`, in the dtypes that they came in.
+
+    Example:
+        tx = optax.chain(fpmix.dynamic_scale(), optax.adamw(3e-4))
+        opt_state = tx.init(params)
+        loss, grads = fpmix.value_and_grad(loss_fn, opt_state)(params, batch)
+        params, opt_state = fpmix.apply_gradients(tx, grads, opt_state, params)
     """
-    handoff.check_transform(tx, "tx")
+    check_transform(tx, "tx")
 
-    probe, old = handoff.Probe(grads), (params, opt_state)
-
-    def step(old: tuple[Any, Any], norm: Any = None) -> tuple[Any, Any]:
+    def step(old: tuple[Params, OptState], grads: PyTree, message: handoff.Step) -> tuple[Params, OptState]:
         params, opt_state = old
-        message = handoff.Step(norm, probe.reductions)
-        updates, state = handoff.update(tx, message, probe.grads, opt_state, params, **extra_args)
+        updates, new_state = handoff.update(tx, message, grads, opt_state, params, **extra_args)
         new_params = jax.tree.map(functools.partial(_add, message), params, updates, is_leaf=lambda x: x is None)
-        return new_params, _trees.cast_like(state, opt_state)
+        return new_params, _trees.cast_like(new_state, opt_state)
 
+    old = params, opt_state
     if not _trees.find(opt_state, ScalerState):
-        new_params, new_state = step(old)
+        new_params, new_state = step(old, grads, handoff.Step())
         return new_params, with_sums_emptied(new_state)
-    state = scaler_state(opt_state)
-    scaler = nesting.find_scaler(tx, probe, opt_state, params, extra_args)
-    nesting.check_downstream(scaler, opt_state, params, probe.reductions)
-    state = scaler.check(probe.grads, state)
+
+    old_scaler_state = scaler_state(opt_state)
+    search = handoff.ScalerSearch(grads)
+    scaler = nesting.find_scaler(tx, search, opt_state, params, extra_args)
+    nesting.check_downstream(scaler, opt_state, params, search.reductions)
+    checked = scaler.check(search.grads, old_scaler_state)
+
+    def finite_step(old: tuple[Params, OptState]) -> tuple[Params, OptState]:
+        return step(old, search.grads, handoff.Step(checked.grad_norm, search.reductions))
+
     # With the addition inside the branch, XLA updates each weight in place and keeps no updates.
-    new_params, new_state = unless(state.found_inf, lambda old: step(old, state.grad_norm), lambda: old, old)
-    return new_params, _trees.replace(new_state, ScalerState, state)
+    new_params, new_state = step_or_skip(checked.found_inf, finite_step, lambda: old, old)
+    return new_params, _trees.replace(new_state, ScalerState, checked)
 
 
-def steps_taken(opt_state: Any) -> Any:
+def steps_taken(opt_state: PyTree) -> int | jax.Array:
     """1 if the step that gave `opt_state` was applied, 0 if it was skipped."""
     if not _trees.find(opt_state, ScalerState):
         return 1
     return jnp.where(scaler_state(opt_state).found_inf, 0, 1)
 
 
-def with_sums_emptied(opt_state: Any) -> Any:
-    """optax empties a sum by multiplying it by zero. A NaN would stay, and fpmix's Adam would skip for good."""
-
-    def emptied(state: Any) -> Any:
-        if not (isinstance(state, optax.MultiStepsState) and _trees.find(state, AdamState)):
-            return state
-        if any(map(_trees.is_on_host, jax.tree.leaves(state.acc_grads))):
-            return state  # What offloaded it has emptied it.
-        return state._replace(acc_grads=jax.tree.map(lambda x: jnp.where(state.mini_step == 0, 0, x), state.acc_grads))
-
-    return jax.tree.map(emptied, opt_state, is_leaf=lambda x: isinstance(x, optax.MultiStepsState))
-
-
-def _add(step: handoff.Step, param: Any, update: Any) -> Any:
+def _add(step: handoff.Step, param: jax.Array | None, update: jax.Array | None) -> jax.Array | None:
     if param is None or update is None or jax.typeof(update).dtype == jax.float0:
         return param
     if (new := step.new_weight(update, param)) is not None:

@@ -1,16 +1,17 @@
 """Refuses arrangements of transforms that would freeze training or pass on wrong gradients."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from fpmix import _trees
-from fpmix._optim.masters import MasterState
-from fpmix._state import handoff
-from fpmix._state.adam import AdamState
+from fpmix._state.handoff import ScalerSearch
+from fpmix._state.optimizers import ReductionState, keeps_small_updates
 from fpmix._state.scaler import Scaler
+from fpmix._state.transforms import Transform
+from fpmix._trees import PyTree
 from fpmix_kernels.scale_rule import ScalerState
 
 _CLIP_THE_SUM = "fpmix.dynamic_scale(optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), adamw), k))"
@@ -21,39 +22,44 @@ _MASKED = (
 )
 
 
-def check_unmasked(grads: Any) -> None:
+def check_unmasked(grads: PyTree) -> None:
     """The one mistake upstream that a scaler can see without `apply_gradients`."""
     if _trees.find(grads, optax.MaskedNode):
         raise ValueError(_MASKED)
 
 
-def find_scaler(tx: Any, probe: handoff.Probe, opt_state: Any, params: Any, extra_args: dict[str, Any]) -> Scaler:
+def find_scaler(
+    tx: Transform, search: ScalerSearch, opt_state: PyTree, params: PyTree, extra_args: Mapping[str, object]
+) -> Scaler:
     """The settings of the scaler in `tx`, once it is known to see all the gradients, untouched."""
-    if _trees.find(_trees.find(opt_state, optax.MultiStepsState), ScalerState):
+    if _has_scaler_inside(optax.MultiStepsState, opt_state):
         raise ValueError(
             "the loss scaler is inside optax.MultiSteps, where one overflow would poison the sum for good. "
             "Put it outside:\n    tx = fpmix.dynamic_scale(optax.MultiSteps(optimizer, k))"
         )
-    if _trees.find(_trees.find(opt_state, optax.MaskedState), ScalerState):
+    if _has_scaler_inside(optax.MaskedState, opt_state):
         raise ValueError(_MASKED)
-    try:
-        handoff.update(tx, probe, probe.grads, opt_state, params, **extra_args)
-    except handoff.Found as found:
-        if not probe.is_untouched(found.grads):
-            raise ValueError(
-                "a transform ahead of the loss scaler changes the gradients while they are still scaled. "
-                f"Put the scaler first, and clip with its max_norm:\n    {_FIRST}"
-            ) from None
-        return found.scaler
-    raise ValueError(
-        "opt_state holds a loss scaler that tx does not reach: either the state is another transform's, or "
-        f"tx.update is jitted on its own. Jit the whole step, and put the scaler outermost:\n    {_FIRST}"
-    )
+    search.run(tx, opt_state, params, extra_args)
+    if search.scaler is None:
+        raise ValueError(
+            "opt_state holds a loss scaler that tx does not reach: either the state is another transform's, or "
+            f"tx.update is jitted on its own. Jit the whole step, and put the scaler outermost:\n    {_FIRST}"
+        )
+    if search.grads_were_changed:
+        raise ValueError(
+            "a transform ahead of the loss scaler changes the gradients while they are still scaled. "
+            f"Put the scaler first, and clip with its max_norm:\n    {_FIRST}"
+        )
+    return search.scaler
 
 
-def check_downstream(scaler: Scaler, opt_state: Any, params: Any, reductions_ahead: int = 0) -> None:
+def _has_scaler_inside(kind: type, opt_state: PyTree) -> bool:
+    return bool(_trees.find(_trees.find(opt_state, kind), ScalerState))
+
+
+def check_downstream(scaler: Scaler, opt_state: PyTree, params: PyTree, reductions_ahead: int = 0) -> None:
     """Checks the transforms that come after the scaler, by their state."""
-    if scaler.max_norm is not None and len(_trees.find(opt_state, handoff.ReductionState)) > reductions_ahead:
+    if scaler.max_norm is not None and len(_trees.find(opt_state, ReductionState)) > reductions_ahead:
         raise ValueError(
             "max_norm ahead of reduce_gradients would clip the devices' own gradients, not their mean. Reduce first:\n"
             "    tx = optax.chain(reduce_gradients(axis_name), fpmix.dynamic_scale(max_norm=1.0), optimizer)"
@@ -64,7 +70,7 @@ def check_downstream(scaler: Scaler, opt_state: Any, params: Any, reductions_ahe
             f"Clip inside instead:\n    tx = {_CLIP_THE_SUM}"
         )
     has_fp16 = any(getattr(p, "dtype", None) == jnp.float16 for p in jax.tree.leaves(params))
-    if has_fp16 and not _trees.find(opt_state, (MasterState, AdamState)):
+    if has_fp16 and not keeps_small_updates(opt_state):
         raise ValueError(
             "fp16 parameters would lose small updates, and the optimizer's state would underflow. "
             "Use fpmix.adamw, or keep float32 masters:\n"

@@ -1,10 +1,9 @@
 """NNX's `Optimizer`, stepped by `apply_gradients`."""
 
-from typing import Any
-
 from flax import nnx
 
 from fpmix._scaling.apply import apply_gradients, steps_taken
+from fpmix._trees import PyTree
 from fpmix_kernels.pickling import pickled_as
 
 
@@ -12,9 +11,10 @@ from fpmix_kernels.pickling import pickled_as
 class Optimizer(nnx.Optimizer):
     """`nnx.Optimizer` with exact skips: on overflow, only the scaler's state changes."""
 
-    def update(self, model: Any, grads: Any, /, **extra_args: Any) -> None:
+    def update(self, model: PyTree, grads: PyTree, /, **extra_args: object) -> None:
         """Steps `model` in place. No tree of updates is built, so none is returned."""
-        params, grads = (nnx.as_pure(nnx.state(x, self.wrt, graph=self.graph)) for x in (model, grads))
+        params = nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph))
+        grads = nnx.as_pure(nnx.state(grads, self.wrt, graph=self.graph))
         params, opt_state = apply_gradients(
             self.tx, grads, nnx.as_pure(self.opt_state), params, **nnx.as_pure(extra_args)
         )

@@ -1,12 +1,13 @@
 """linen's `TrainState`, stepped by `apply_gradients`."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from fpmix._scaling.apply import apply_gradients, steps_taken
+from fpmix._trees import PyTree
 from fpmix_kernels.pickling import pickled_as
 
 
@@ -14,7 +15,7 @@ from fpmix_kernels.pickling import pickled_as
 class TrainState(train_state.TrainState):
     """Flax's `TrainState` with exact skips: on overflow, only the scaler's state changes."""
 
-    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
+    def apply_gradients(self, *, grads: PyTree, **kwargs: object) -> Self:
         """The state after one step. `kwargs` replace other fields, whether or not it is skipped."""
         if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:
             raise ValueError(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,12 @@ import optax
 
 from fpmix import _trees
 from fpmix._scaling import nesting
+from fpmix._scaling.skip import step_or_skip
 from fpmix._scaling.state import as_arrays, scaler_state
 from fpmix._state import handoff
-from fpmix._state.scaler import Scaler, unless
+from fpmix._state.scaler import Scaler
+from fpmix._state.transforms import Transform, with_extra_args
+from fpmix._trees import PyTree
 from fpmix_kernels import scale_rule
 from fpmix_kernels.moments import GradientCheck
 from fpmix_kernels.pickling import pickled_as
@@ -31,11 +34,15 @@ class ScaledState(NamedTuple):
     """The state of `dynamic_scale(inner)`."""
 
     scaler: ScalerState
-    inner_state: optax.OptState
+    inner_state: PyTree
 
 
 def dynamic_scale(
-    inner: Any = None, *, max_norm: Any = None, axis_name: Hashable = None, **rule: Any
+    inner: Transform | None = None,
+    *,
+    max_norm: float | jax.Array | None = None,
+    axis_name: Hashable = None,
+    **rule: float,
 ) -> optax.GradientTransformationExtraArgs:
     """Unscales gradients, skips steps that overflow and adapts the loss scale.
 
@@ -52,43 +59,55 @@ def dynamic_scale(
     """
     if max_norm is not None and not isinstance(max_norm, jax.core.Tracer):
         max_norm = scale_rule.as_max_norm(max_norm)
-    axis_names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    scaler = Scaler(scale_rule.from_keywords(rule), max_norm, () if axis_name is None else axis_names)
-    return _link(scaler) if inner is None else _wrapper(scaler, handoff.as_inner(inner))
+    scaler = Scaler(scale_rule.from_keywords(rule), max_norm, _as_axis_names(axis_name))
+    return _first_in_chain(scaler) if inner is None else _around(scaler, with_extra_args(inner))
 
 
 def static_scale(
-    scale: float, inner: Any = None, *, max_norm: Any = None, axis_name: Hashable = None
+    scale: float,
+    inner: Transform | None = None,
+    *,
+    max_norm: float | jax.Array | None = None,
+    axis_name: Hashable = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`dynamic_scale` with a scale that never moves. Steps that overflow are still skipped."""
     scale = scale_rule.as_scale("scale", scale)
     return dynamic_scale(inner, max_norm=max_norm, axis_name=axis_name, init_scale=scale, dynamic=False)
 
 
-def _checked_norm(scaler: Scaler, grads: Any) -> jax.Array | None:
-    """The gradients' norm, if `apply_gradients` has checked them already."""
-    if isinstance(handoff.message.get(), handoff.Probe):
-        raise handoff.Found(scaler, grads)
-    norm = handoff.current_step().norm
+def _as_axis_names(axis_name: Hashable) -> tuple[Hashable, ...]:
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def _checked_norm(scaler: Scaler, grads: PyTree) -> jax.Array | None:
+    """The gradients' norm, if `apply_gradients` has checked them already. Its search for the scaler ends here."""
+    if search := handoff.current_search():
+        search.stop_at(scaler, grads)
+    norm = handoff.current_step().checked_norm
     if norm is None:
         nesting.check_unmasked(grads)
     return norm
 
 
-def _unscaled(scaler: Scaler, grads: Any, scale: jax.Array, norm: jax.Array, step: handoff.Step) -> Any:
-    """Unscales finite gradients, and offers to leave that to an fpmix optimizer."""
+def _unscaled(scaler: Scaler, grads: PyTree, scale: jax.Array, norm: jax.Array, step: handoff.Step) -> PyTree:
+    """Unscales finite gradients, and offers to leave that to a fused optimizer."""
     unscaled = scaler.unscale(grads, scale, norm)
-    step.offer_unscaling(unscaled, grads, GradientCheck(scale, scaler.clip_factor(norm), jnp.bool(False), norm))
+    check = GradientCheck(scale=scale, factor=scaler.clip_factor(norm), found_inf=jnp.bool(False), norm=norm)
+    step.offer_unscaling(grads, unscaled, check)
     return unscaled
 
 
-def _link(scaler: Scaler) -> optax.GradientTransformationExtraArgs:
+def _first_in_chain(scaler: Scaler) -> optax.GradientTransformationExtraArgs:
     warned = False
 
-    def init(params: Any) -> ScalerState:
+    def init(params: PyTree) -> ScalerState:
         return as_arrays(scale_rule.initial_state(scaler.rule))
 
-    def update(grads: Any, state: ScalerState, params: Any = None, **extra_args: Any) -> tuple[Any, ScalerState]:
+    def update(
+        grads: PyTree, state: ScalerState, params: PyTree = None, **extra_args: object
+    ) -> tuple[PyTree, ScalerState]:
         nonlocal warned
         if (norm := _checked_norm(scaler, grads)) is not None:
             return _unscaled(scaler, grads, state.loss_scale, norm, handoff.current_step()), state
@@ -102,40 +121,45 @@ def _link(scaler: Scaler) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _wrapper(scaler: Scaler, inner: optax.GradientTransformationExtraArgs) -> Any:
-    def init(params: Any) -> ScaledState:
+def _around(scaler: Scaler, inner: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
+    def init(params: PyTree) -> ScaledState:
         return ScaledState(as_arrays(scale_rule.initial_state(scaler.rule)), inner.init(params))
 
-    def update(grads: Any, state: ScaledState, params: Any = None, **extra_args: Any) -> tuple[Any, ScaledState]:
-        def step(norm: jax.Array, old: Any = state.inner_state) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: ScaledState, params: PyTree = None, **extra_args: object
+    ) -> tuple[PyTree, ScaledState]:
+        def step(norm: jax.Array, inner_state: PyTree) -> tuple[PyTree, PyTree]:
             message = handoff.current_step()
             unscaled = _unscaled(scaler, grads, state.scaler.loss_scale, norm, message)
-            updates, inner_state = handoff.update(inner, message, unscaled, old, params, **extra_args)
-            return updates, _trees.cast_like(inner_state, old)
+            updates, new_state = handoff.update(inner, message, unscaled, inner_state, params, **extra_args)
+            return updates, _trees.cast_like(new_state, inner_state)
 
         if (norm := _checked_norm(scaler, grads)) is not None:
-            updates, inner_state = step(norm)
+            updates, inner_state = step(norm, state.inner_state)
             return updates, state._replace(inner_state=inner_state)
 
-        def skipped() -> tuple[Any, Any]:
-            updates, _ = jax.eval_shape(step, new.grad_norm)
+        nesting.check_downstream(scaler, state, params)
+        checked = scaler.check(grads, scaler_state(state))
+
+        def finite_step(old: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+            _, inner_state = old
+            return step(checked.grad_norm, inner_state)
+
+        def skipped() -> tuple[PyTree, PyTree]:
+            updates, _ = jax.eval_shape(lambda norm: step(norm, state.inner_state), checked.grad_norm)
             return jax.tree.map(_no_change, updates), state.inner_state
 
-        nesting.check_downstream(scaler, state, params)
-        new = scaler.check(grads, scaler_state(state))
-        updates, inner_state = unless(
-            new.found_inf, lambda old: step(new.grad_norm, old[1]), skipped, (grads, state.inner_state)
-        )
-        return updates, ScaledState(new, inner_state)
+        updates, inner_state = step_or_skip(checked.found_inf, finite_step, skipped, (grads, state.inner_state))
+        return updates, ScaledState(checked, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _no_change(like: jax.ShapeDtypeStruct) -> Any:
+def _no_change(like: jax.ShapeDtypeStruct) -> jax.Array | np.ndarray:
     if like.dtype == jax.float0:
         return np.zeros(like.shape, like.dtype)
     # Adding -0.0 keeps every bit. Adding +0.0 would turn a weight of -0.0 into +0.0.
     zeros = jnp.zeros(like.shape, like.dtype, out_sharding=like.sharding)
-    if varying := like.manual_axis_type and tuple(like.manual_axis_type.varying):
-        zeros = jax.lax.pcast(zeros, varying, to="varying")
+    if like.manual_axis_type and like.manual_axis_type.varying:
+        zeros = jax.lax.pcast(zeros, tuple(like.manual_axis_type.varying), to="varying")
     return -zeros if _trees.is_inexact(zeros) else zeros

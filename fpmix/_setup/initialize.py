@@ -7,7 +7,9 @@ import optax
 
 from fpmix import _trees
 from fpmix._optim.adam import adamw
+from fpmix._optim.fused import ScalarOrSchedule
 from fpmix._policy.wrap import is_module, wrap
+from fpmix._trees import TreeT
 from fpmix_core.optim import levels
 from fpmix_core.policy.casting import cast_arrays
 from fpmix_core.policy.policy import Policy
@@ -15,15 +17,15 @@ from fpmix_core.policy.recipe import Recipe
 
 
 def initialize(
-    model: Any,
-    params: Any,
+    model: object,
+    params: TreeT,
     opt_level: str = "O1",
     *,
     policy: Policy | Recipe | str = "fp8",
     master_weights: bool = False,
-    learning_rate: Any = 1e-3,
+    learning_rate: ScalarOrSchedule = 1e-3,
     **adamw_arguments: Any,
-) -> tuple[Any, Any, optax.GradientTransformationExtraArgs]:
+) -> tuple[Any, TreeT, optax.GradientTransformationExtraArgs]:
     """Returns the wrapped model, the parameters in the level's types, and `fpmix.adamw` at that level.
 
     Args:
@@ -38,8 +40,10 @@ def initialize(
         )
     model = wrap(model, policy)
 
-    def cast(x: Any) -> Any:
-        return cast_arrays(x, levels.weight_precision(level, x.shape, master_weights)) if _trees.is_float(x) else x
+    def cast(x: object) -> object:
+        if not _trees.is_float(x):
+            return x
+        return cast_arrays(x, levels.weight_precision(level, x.shape, master_weights))
 
     params = jax.tree.map(cast, params)
     if is_module(model, "flax.nnx"):

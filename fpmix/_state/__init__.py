@@ -1,1 +1,1 @@
-"""The types that fpmix's transforms hand each other."""
+"""What the scaler, the optimizers and sharding hand each other."""

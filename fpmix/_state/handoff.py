@@ -1,115 +1,145 @@
-"""How `apply_gradients` talks to fpmix's links inside an opaque chain.
+"""How `apply_gradients` talks to fpmix's own transforms inside a chain, which optax keeps in a closure.
 
-The message travels in a context variable. As an extra argument it would break transforms that take
-only some, such as SAM, and be lost under those that take none.
+It calls `tx.update` twice, and each call has its own message:
+
+1. A `ScalerSearch` finds the scaler, so that the gradients can be checked before the optimizer runs.
+2. A `Step` runs the optimizer, only if they are finite. In it the transforms offer each other fused paths.
+
+The message travels in a context variable. As an extra argument it would break transforms that take only some, such as
+SAM, and be lost under those that take none.
 """
 
+import contextlib
 import contextvars
 import dataclasses
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import jax
-import optax
 
 from fpmix import _trees
 from fpmix._state.scaler import Scaler
+from fpmix._state.transforms import Transform
+from fpmix._trees import PyTree
 from fpmix_kernels.moments import GradientCheck
-from fpmix_kernels.pickling import pickled_as
 
-message: contextvars.ContextVar[Any] = contextvars.ContextVar("message", default=None)
+_message: contextvars.ContextVar["ScalerSearch | Step | None"] = contextvars.ContextVar("message", default=None)
 
 
-def update(tx: Any, sent: Any, /, *args: Any, **extra_args: Any) -> tuple[Any, Any]:
-    """`tx.update`, during which the links find `sent` in `message`."""
-    token = message.set(sent)
+def update(tx: Transform, message: "ScalerSearch | Step", /, *args: PyTree, **extra_args: object) -> tuple[Any, Any]:
+    """`tx.update`, during which fpmix's transforms find `message`."""
+    token = _message.set(message)
     try:
         return tx.update(*args, **extra_args)
     finally:
-        message.reset(token)
+        _message.reset(token)
 
 
-@pickled_as("fpmix._ReductionState")
-class ReductionState(NamedTuple):
-    """The state of `reduce_gradients`, which is empty."""
+def current_search() -> "ScalerSearch | None":
+    message = _message.get()
+    return message if isinstance(message, ScalerSearch) else None
+
+
+def current_step() -> "Step":
+    """Under a plain `tx.update`, a new one that no other transform sees."""
+    message = _message.get()
+    return message if isinstance(message, Step) else Step()
+
+
+class _ScalerReached(Exception):
+    """Ends `tx.update` early. It never leaves `ScalerSearch.run`."""
 
 
 @dataclasses.dataclass
-class Probe:
-    """Asks the scaler to identify itself, by raising `Found`."""
+class ScalerSearch:
+    """Runs `tx.update` as far as the scaler, which leaves its settings here and stops the call.
 
-    grads: Any
-    """What the scaler should be given."""
+    Calling is the only way into a chain. The settings cannot lie in the state: it is stored as plain arrays, and under
+    `inject_hyperparams` they exist only during the call. Letting the call finish would trace the optimizer twice, and
+    outside `jit` run it twice. Choosing between the old state and the new afterwards would keep both in memory.
+    """
+
+    grads: PyTree
+    """What the scaler should be given: the caller's gradients, after any reductions so far."""
     reductions: int = 0
+    scaler: Scaler | None = None
+    """Stays `None` if `tx` never reaches one."""
+    grads_were_changed: bool = False
+    """Whether the scaler was given anything but `grads`."""
 
-    def follow(self, grads: Any, reduced: Any) -> None:
+    def run(self, tx: Transform, opt_state: PyTree, params: PyTree, extra_args: Mapping[str, object]) -> None:
+        with contextlib.suppress(_ScalerReached):
+            update(tx, self, self.grads, opt_state, params, **extra_args)
+
+    def follow_reduction(self, grads: PyTree, reduced: PyTree) -> None:
         """A reduction over devices may come ahead of the scaler, since the scale passes through it."""
-        if self.is_untouched(grads):
-            self.grads, self.reductions = reduced, self.reductions + 1
+        if self._is_following(grads):
+            self.grads = reduced
+            self.reductions += 1
 
-    def is_untouched(self, grads: Any) -> bool:
-        given, seen = jax.tree.leaves(self.grads), jax.tree.leaves(grads)
-        return len(given) == len(seen) and all(map(operator.is_, given, seen))
-
-
-class Found(Exception):
-    def __init__(self, scaler: Scaler, grads: Any) -> None:
+    def stop_at(self, scaler: Scaler, grads: PyTree) -> NoReturn:
         self.scaler = scaler
-        self.grads = grads
+        self.grads_were_changed = not self._is_following(grads)
+        raise _ScalerReached
+
+    def _is_following(self, grads: PyTree) -> bool:
+        return _are_same_objects(jax.tree.leaves(self.grads), jax.tree.leaves(grads))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unscaling:
+    scaled: list[jax.Array]
+    unscaled: list[jax.Array]
+    check: GradientCheck
+
+
+@dataclasses.dataclass(frozen=True)
+class _Addition:
+    update: jax.Array  # Held, so that no other array can get its `id`.
+    old_weight: object
+    new_weight: jax.Array
 
 
 @dataclasses.dataclass
 class Step:
-    """One call of `tx.update`, in which links leave shortcuts for each other.
+    """One whole call of `tx.update`, in which transforms leave shortcuts for each other.
 
-    Each link still returns its ordinary result. A shortcut is taken only if that very result
-    arrives, so that no other link has changed it; XLA then drops what computed it.
+    Each still returns its ordinary result. A shortcut is taken only if that very result arrives, so that no other
+    transform has changed it; XLA then drops what computed it.
     """
 
-    norm: jax.Array | None = None
+    checked_norm: jax.Array | None = None
     """Tells the scaler that the gradients are finite, and that its state is taken care of."""
     reductions_done: int = 0
-    """How many of the reductions to come have been made already, for the scaler to check their result."""
-    _unscaling: tuple[list[Any], list[Any], GradientCheck] | None = None
-    _weights: dict[int, tuple[Any, Any, Any]] = dataclasses.field(default_factory=dict)
+    """How many of the reductions to come have been made already, by the search."""
+    _unscaling: _Unscaling | None = None
+    _additions: dict[int, _Addition] = dataclasses.field(default_factory=dict)
 
-    def offer_unscaling(self, unscaled: Any, grads: Any, verdict: GradientCheck) -> None:
-        after, before = ([x for x in jax.tree.leaves(tree) if _trees.is_float(x)] for tree in (unscaled, grads))
-        self._unscaling = after, before, verdict
+    def offer_unscaling(self, scaled: PyTree, unscaled: PyTree, check: GradientCheck) -> None:
+        """From the scaler: an optimizer that gets `unscaled` may read `scaled` instead, and apply `check` itself."""
+        self._unscaling = _Unscaling(_float_leaves(scaled), _float_leaves(unscaled), check)
 
-    def before_unscaling(self, grads: list[Any]) -> tuple[list[Any], GradientCheck] | None:
+    def before_unscaling(self, grads: Sequence[object]) -> tuple[list[jax.Array], GradientCheck] | None:
         """If `grads` is all that the scaler gave: what it was given, and what it found."""
-        if self._unscaling is None:
+        offer = self._unscaling
+        if offer is None or len(offer.scaled) != len(grads) or not _are_same_objects(grads, offer.unscaled):
             return None
-        after, before, verdict = self._unscaling
-        same = len(grads) == len(after) == len(before) and all(map(operator.is_, grads, after))
-        return (list(map(jax.numpy.asarray, before)), verdict) if same else None
+        return [jax.numpy.asarray(grad) for grad in offer.scaled], offer.check
 
-    def offer_weight(self, update: Any, old: Any, new: Any) -> None:
-        self._weights[id(update)] = update, old, new
+    def offer_weight(self, update: jax.Array, old_weight: object, new_weight: jax.Array) -> None:
+        """From an optimizer: `old_weight + update` is `new_weight`, which it has written in place."""
+        self._additions[id(update)] = _Addition(update, old_weight, new_weight)
 
-    def new_weight(self, update: Any, old: Any) -> Any:
-        """`old + update`, if the link that made `update` has it already."""
-        _, offered_for, new = self._weights.get(id(update), (None, None, None))
-        return new if offered_for is old else None
-
-
-def current_step() -> Step:
-    sent = message.get()
-    return sent if isinstance(sent, Step) else Step()
+    def new_weight(self, update: object, old_weight: object) -> jax.Array | None:
+        """`old_weight + update`, if the transform that made `update` has it already."""
+        offer = self._additions.get(id(update))
+        return offer.new_weight if offer is not None and offer.old_weight is old_weight else None
 
 
-def as_inner(tx: Any, argument: str = "inner") -> optax.GradientTransformationExtraArgs:
-    """`tx` as a transform that accepts extra arguments."""
-    check_transform(tx, argument)
-    if isinstance(tx, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(tx.init, tx.update)
-    return optax.with_extra_args_support(tx)
+def _float_leaves(tree: PyTree) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if _trees.is_float(leaf)]
 
 
-def check_transform(tx: Any, argument: str) -> None:
-    if not (hasattr(tx, "init") and hasattr(tx, "update")):
-        raise TypeError(
-            f"{argument} must be an optax transform such as optax.adamw(3e-4), not {tx!r}. "
-            "Check the order of the arguments; settings go by keyword."
-        )
+def _are_same_objects(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

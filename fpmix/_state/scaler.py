@@ -1,17 +1,16 @@
 """One scaler's settings, and its three jobs: check the gradients, unscale them, move the scale."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 
-from fpmix._backends import native
 from fpmix._ops import partitioned
 from fpmix._ops import scaling as ops
 from fpmix._ops.leaves import Leaves
 from fpmix._ops.varying import varying_axes
+from fpmix._trees import PyTree, TreeT
 from fpmix_kernels.backends.portable import scaling as portable
 from fpmix_kernels.scale_rule import ScalerState, ScaleRule
 
@@ -22,9 +21,10 @@ class Scaler:
     max_norm: float | jax.Array | None
     axis_names: tuple[Hashable, ...]
 
-    def check(self, grads: Any, state: ScalerState) -> ScalerState:
+    def check(self, grads: PyTree, state: ScalerState) -> ScalerState:
         """The state after this step, whose `found_inf` and `grad_norm` all devices agree on."""
         arrays = Leaves(grads).arrays
+        # Under pmap, vmap or check_vma=False, a value's type does not say along which axes it varies.
         untyped = frozenset(a for a in self.axis_names if a not in varying_axes(jax.lax.axis_index(a)))
         if untyped and self.max_norm is not None:
             raise ValueError(
@@ -38,7 +38,7 @@ class Scaler:
         found_inf, norm = measure_everywhere(arrays, state.loss_scale, apart, untyped)
         return ops.update_scale(state._replace(grad_norm=norm), found_inf, self.rule)
 
-    def unscale(self, grads: Any, scale: jax.Array, norm: jax.Array) -> Any:
+    def unscale(self, grads: TreeT, scale: jax.Array, norm: jax.Array) -> TreeT:
         """Unscales and clips in plain operations, which XLA fuses into the optimizer's own pass."""
         leaves = Leaves(grads)
         # Only on a GPU does XLA keep subnormals. Elsewhere flushing by hand would cost it a temporary.
@@ -57,30 +57,16 @@ class Scaler:
 
 
 def measure_everywhere(
-    arrays: list[jax.Array], scale: jax.Array, apart: frozenset[Any] = frozenset(), also: frozenset[Any] = frozenset()
+    arrays: list[jax.Array],
+    scale: jax.Array,
+    apart: frozenset[Hashable] = frozenset(),
+    also: frozenset[Hashable] = frozenset(),
 ) -> tuple[jax.Array, jax.Array]:
     """The flag and norm of `arrays / scale`, over the axes that each varies along: less `apart`, plus `also`."""
     flags, norms = [], []
-    for axes, members in ops.group_by_axes(arrays, lambda x: varying_axes(x) - apart | also).items():
+    for axes, members in ops.group_by_axes(arrays, lambda x: (varying_axes(x) - apart) | also).items():
         found_inf, norm = ops.measure([arrays[i] for i in members], scale)
         found_inf, norm = partitioned.across(tuple(sorted(axes, key=str)), found_inf, norm)
         flags.append(found_inf)
         norms.append(norm)
     return portable.merge(jnp, flags, norms)
-
-
-def unless(skip: jax.Array, step: Callable[[Any], Any], skipped: Callable[[], Any], old: Any) -> Any:
-    """`skipped()` if `skip`, else `step(old)`. Only one of them runs. `step` must take `skipped()` for `old` too."""
-    if not isinstance(skip, jax.core.Tracer):
-        # Outside jit, cond would compile the whole optimizer again at every step.
-        return skipped() if skip else step(old)
-    # `in_shardings` shards arrays that show no mesh.
-    on_gpus = (
-        native.platform() == "cuda" and jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().manual_axes
-    )
-    if on_gpus or partitioned.applies([skip, *jax.tree.leaves(old)]):
-        # On a GPU, XLA gathers what a cond returns onto every device. A loop of one trip keeps its shards.
-        start: Any = skip, skipped()
-        return jax.lax.while_loop(lambda x: ~x[0], lambda x: (jnp.ones_like(skip), step(x[1])), start)[1]
-    # The order matters: with the branches the other way round, XLA copies every operand.
-    return jax.lax.cond(~skip, lambda: step(old), skipped)

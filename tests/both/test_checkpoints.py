@@ -46,7 +46,7 @@ def test_a_save_that_is_killed_leaves_the_previous_checkpoint(front, make, tmp_p
     code = f"""
 import os, runpy, signal, sys, {front.__name__} as front
 sys.path.append("tests")
-from fpmix.config import files
+from fpmix_core import files
 parts = runpy.run_path({__file__!r})[{make.__name__!r}](4)
 files.flush = lambda path: (os.truncate(path, 1) if path.is_file() else None, os.kill(os.getpid(), signal.SIGKILL))
 front.save("{tmp_path}", **parts)"""

@@ -5,7 +5,7 @@ The names with an underscore are private. Pickles find them here.
 
 from fpmix_core.audit.records import Statistics as _AuditStatistics
 from fpmix_core.audit.report import Audit
-from fpmix_core.audit.report import Row as _AuditRow
+from fpmix_core.audit.row import Row as _AuditRow
 from fpmix_core.optim.memory import MemoryReport
 from fpmix_core.planning.plan import Chunk as _PlanChunk
 from fpmix_core.planning.plan import Plan

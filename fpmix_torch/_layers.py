@@ -1,7 +1,5 @@
 """`nn.Linear`, in FP8."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -22,8 +20,8 @@ class Linear(nn.Linear):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
         *,
         recipe: Recipe | str = "tensorwise",
     ) -> None:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,8 @@ from fpmix._audit import nonfinite
 from fpmix._audit.observer import Observer
 from fpmix._policy.interpreter import observing
 from fpmix._policy.wrap import is_module, wrap
-from fpmix_core.audit.advice import Limits, advise
+from fpmix._trees import PyTree
+from fpmix_core.audit.advice import Margins, advise
 from fpmix_core.audit.records import Records
 from fpmix_core.audit.report import Audit
 from fpmix_core.policy.policy import Policy
@@ -22,10 +22,10 @@ from fpmix_kernels.backends.portable.scaling import widened
 
 
 def audit(
-    loss_fn: Callable[..., Any],
-    params: Any,
+    loss_fn: Callable[..., jax.Array],
+    params: PyTree,
     /,
-    *inputs: Any,
+    *inputs: object,
     target: Policy | Recipe | str = "fp8",
     threshold: float = 20.0,
     headroom: float = 4.0,
@@ -36,37 +36,38 @@ def audit(
         threshold: A product needs more precision if one of its arrays has fewer decibels of signal to noise.
         headroom: In fp16 it also does if a value that many times larger would overflow.
     """
-    policy, limits, records = Policy.parse(target), Limits.checked(threshold, headroom), Records()
+    policy, margins, records = Policy.parse(target), Margins.checked(threshold, headroom), Records()
     if is_module(loss_fn, "flax.linen") or is_module(loss_fn, "flax.nnx"):
         raise TypeError("audit takes a loss function of (params, *inputs), not the model.")
     # Its output stays float32 whatever the target's is.
     watched = wrap(loss_fn, Policy(policy.compute, activations=policy.activations, rules=policy.rules))
     count = sum(hasattr(x, "shape") for x in jax.tree.leaves(params))
 
-    def step(function: Callable[..., Any], differentiate: bool, *arrays: Any) -> Any:
-        flat = _trees.of_arrays(function, (params, *inputs), {})[0]
+    def step(function: Callable[..., object], differentiate: bool, *arrays: jax.Array) -> tuple[jax.Array, PyTree]:
+        """The loss, and the parameters' gradients if they are asked for."""
+        flat, _ = _trees.of_arrays(function, (params, *inputs), {})
         weights = {i: widened(jnp, x) for i, x in enumerate(arrays[:count]) if _trees.is_float(x)}
 
-        def loss(weights: dict[int, Any]) -> jax.Array:
+        def loss(weights: dict[int, jax.Array]) -> jax.Array:
             return _scalar(flat(*(weights.get(i, x) for i, x in enumerate(arrays))))
 
-        return (jax.value_and_grad(loss) if differentiate else loss)(weights)
+        return jax.value_and_grad(loss)(weights) if differentiate else (loss(weights), None)
 
-    def measured(*arrays: Any) -> tuple[Any, Any]:
+    def measured(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
         loss, grads = step(watched, True, *arrays)
-        return loss, jnp.array([jnp.isfinite(grad).all() for grad in grads.values()]).all()
+        return loss, jnp.array([jnp.isfinite(grad).all() for grad in jax.tree.leaves(grads)]).all()
 
-    arrays = _trees.of_arrays(loss_fn, (params, *inputs), {})[1]
+    _, arrays = _trees.of_arrays(loss_fn, (params, *inputs), {})
     with observing(Observer(records)):
         loss, finite = jax.device_get(jax.jit(measured)(*arrays))
     jax.effects_barrier()
     culprit = None
     if not (finite and math.isfinite(loss) and records.are_finite()):
         culprit = nonfinite.given(params, inputs) or nonfinite.first(functools.partial(step, loss_fn), arrays)
-    return advise(records, policy, limits, float(loss), culprit)
+    return advise(records, policy, margins, float(loss), culprit)
 
 
-def _scalar(loss: Any) -> jax.Array:
+def _scalar(loss: object) -> jax.Array:
     if not _trees.is_float(loss) or loss.size != 1:
         raise TypeError("loss_fn must return one float scalar. Take its mean, and leave out any other results.")
     return loss.reshape(())

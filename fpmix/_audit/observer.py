@@ -3,25 +3,27 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
+from jax.typing import ArrayLike
 
-from fpmix import ops
-from fpmix._policy.products import Verdict
+from fpmix._ops import fp8
+from fpmix._policy.custom_rules import FlatFunction
+from fpmix._policy.jaxprs import array_type
 from fpmix_core.audit.records import Record, Records, casts_of
+from fpmix_core.policy.decision import Decision
 from fpmix_core.policy.recipe import Recipe
 from fpmix_kernels import contraction
-from fpmix_kernels.backends.portable.statistics import EXPONENTS, Meter
+from fpmix_kernels.backends.portable.statistics import EXPONENTS, Meter, Summary
 
 
 def _count(exponents: jax.Array) -> jax.Array:
     return jnp.zeros(EXPONENTS, jnp.int32).at[exponents].add(1, mode="promise_in_bounds")
 
 
-_METER = Meter(jnp, ops, jax.lax.optimization_barrier, _count)
+_METER = Meter(jnp, fp8, jax.lax.optimization_barrier, _count)
 # Jitted, so that arrays of one shape are traced once.
 _summary, _gradient = jax.jit(_METER.summary), jax.jit(_METER.gradient, static_argnums=1)
 
@@ -31,17 +33,20 @@ class Observer:
     records: Records
     _seen: list[Record] = dataclasses.field(default_factory=list)
 
-    def __call__(self, eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
-        self._seen.append(record := _record_of(self.records, eqn, verdict, rhs))
-        return _product(record, eqn, verdict, lhs, rhs)
+    def run(self, eqn: core.JaxprEqn, decision: Decision, lhs: ArrayLike, rhs: ArrayLike) -> jax.Array:
+        assert decision.compute is not None
+        record = self.records.of(eqn.primitive.name, decision.path, _running_module(), jnp.shape(rhs), decision.compute)
+        self._seen.append(record)
+        weight = 1 if decision.weight is None else decision.weight
+        return _product(record, eqn, weight, jnp.asarray(lhs, jnp.float32), jnp.asarray(rhs, jnp.float32))
 
-    def around(self, body: Callable[..., Any], original: Callable[..., Any], arrays: list[Any]) -> list[Any]:
+    def around(self, body: FlatFunction, original: FlatFunction, arrays: list[jax.Array]) -> list[jax.Array]:
         """Runs a function whose derivative is the user's. Only the gradients that enter and leave it can be seen."""
         count = len(self._seen)
         body(*map(jax.lax.stop_gradient, arrays))
         inside = self._seen[count:]
 
-        def tapped(values: list[Any]) -> list[Any]:
+        def tapped(values: list[jax.Array]) -> list[jax.Array]:
             for record in inside:
                 values = [_with_gradient_noted(record, x) for x in values]
             return values
@@ -49,20 +54,18 @@ class Observer:
         return tapped(original(*tapped(arrays)))
 
 
-def _record_of(records: Records, eqn: core.JaxprEqn, verdict: Verdict, rhs: Any) -> Record:
+def _running_module() -> str:
+    scopes = str(source_info_util.current_name_stack()).split("/")
     # Without the transforms, which read like `jvp(Model)`.
-    module = "/".join(scope for scope in str(source_info_util.current_name_stack()).split("/") if "(" not in scope)
-    return records.of(eqn.primitive.name, verdict.path, module, jnp.shape(rhs), verdict.decision.compute)
+    return "/".join(scope for scope in scopes if "(" not in scope)
 
 
-def _product(record: Record, eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs: Any) -> jax.Array:
-    lhs, rhs, weight = jnp.asarray(lhs, jnp.float32), jnp.asarray(rhs, jnp.float32), int(verdict.weight != 0)
-
-    def as_written(x: Any, w: Any) -> Any:
+def _product(record: Record, eqn: core.JaxprEqn, weight: int, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    def as_written(x: jax.Array, w: jax.Array) -> jax.Array:
         operands = (x, w) if weight else (w, x)
         return eqn.primitive.bind(*operands, **{**eqn.params, "preferred_element_type": jnp.dtype(jnp.float32)})
 
-    def as_matrices(x: Any, w: Any, flipped: bool) -> Any:
+    def as_matrices(x: jax.Array, w: jax.Array, flipped: bool) -> jax.Array:
         return _measured(record, lambda x, w: x @ w.mT, x, w if flipped else w.mT)
 
     with jax.default_matmul_precision("highest"):
@@ -70,15 +73,15 @@ def _product(record: Record, eqn: core.JaxprEqn, verdict: Verdict, lhs: Any, rhs
             y = contraction.contract(jnp, as_matrices, lhs, rhs, eqn.params["dimension_numbers"], weight)
         else:
             y = _measured(record, as_written, *((lhs, rhs) if weight else (rhs, lhs)))
-    return y.astype(eqn.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+    return y.astype(array_type(eqn.outvars[0]).dtype)
 
 
-def _measured(record: Record, product: Callable[..., Any], x: Any, w: Any) -> jax.Array:
+def _measured(record: Record, product: Callable[..., jax.Array], x: jax.Array, w: jax.Array) -> jax.Array:
     if not (x.size and w.size):
         return product(x, w)
     casts = casts_of(record.compute)
 
-    def note(*summaries: Any) -> None:
+    def note(*summaries: Summary) -> None:
         for role, summary in zip(("x", "w", "output"), summaries, strict=True):
             record.add(role, summary)
 
@@ -92,7 +95,7 @@ def _measured(record: Record, product: Callable[..., Any], x: Any, w: Any) -> ja
     return _tapped(on_result, y)
 
 
-def _with_gradient_noted(record: Record, x: Any) -> Any:
+def _with_gradient_noted(record: Record, x: jax.Array) -> jax.Array:
     if record.compute != "fp16" or jnp.result_type(x) != jnp.float32 or not jnp.size(x):
         return x
     return _tapped(lambda grad: jax.debug.callback(record.add_gradient, _METER.amax(grad)), x)

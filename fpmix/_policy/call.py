@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,11 @@ from fpmix_core.policy.casting import cast_arrays
 from fpmix_core.policy.explanation import Untouched
 from fpmix_core.policy.policy import Policy
 from fpmix_core.policy.rules import check_rules
-from fpmix_core.policy.weights import Origin
+from fpmix_core.policy.weights import Origin, is_thin
 from fpmix_kernels.backends.portable.scaling import widened
+
+Output = TypeVar("Output")
+State = TypeVar("State")
 
 _findings: contextvars.ContextVar[list[Finding] | None] = contextvars.ContextVar("findings", default=None)
 
@@ -33,11 +36,11 @@ def recording(findings: list[Finding] | None) -> Iterator[None]:
 
 def call(
     policy: Policy,
-    function: Callable[..., tuple[Any, Any]],
-    weights: Sequence[Any],
+    function: Callable[..., tuple[Output, State]],
+    weights: Sequence[jax.Array],
     names: Sequence[Sequence[str]],
     warned: set[Untouched],
-) -> tuple[Any, Any]:
+) -> tuple[Output, State]:
     """Runs `function(*weights)`, which returns the model's output and its new state.
 
     Args:
@@ -45,7 +48,10 @@ def call(
         warned: What this model has warned of already; it is added to.
     """
     check_rules(policy.rules, [name for aliases in names for name in aliases])
-    inputs = tuple(Origin(tuple(n), w.size, True, w.dtype.itemsize == 2) for n, w in zip(names, weights, strict=True))
+    inputs = tuple(
+        Origin(tuple(paths), w.size, pure=True, is_half=w.dtype.itemsize == 2, is_thin=is_thin(w.shape))
+        for paths, w in zip(names, weights, strict=True)
+    )
     with recording(None):
         traced = Traced(lambda *stored: function(*(widened(jnp, w) for w in stored)), weights)
 
@@ -61,7 +67,7 @@ def call(
     return cast_arrays(output, policy.output), state
 
 
-def path_name(keys: Sequence[Any]) -> str:
+def path_name(keys: Sequence[object]) -> str:
     """A pytree path as rules see it: without linen's leading `params`, or the box around an array."""
     if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
         keys = keys[:-1]

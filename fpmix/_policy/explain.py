@@ -14,7 +14,7 @@ from fpmix_core.policy.policy import Policy
 from fpmix_core.policy.recipe import Recipe
 
 
-def explain(model: Any, policy: Policy | Recipe | str, /, *inputs: Any, **kwargs: Any) -> Explanation:
+def explain(model: Any, policy: Policy | Recipe | str, /, *inputs: object, **kwargs: object) -> Explanation:
     """Lists every product with its weight's path, shape, precision and rule, and what is left alone.
 
     Nothing is computed and the model is not changed. The result prints as a table.

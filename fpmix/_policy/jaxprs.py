@@ -2,10 +2,19 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
+import jax
 from jax.extend import core
+
+# Some primitives hold their body with its constants, and some without.
+AnyJaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
+Atom: TypeAlias = core.Var | core.Literal
+
+Jaxpr = TypeVar("Jaxpr", bound=AnyJaxpr)
+Key = ParamSpec("Key")
+Result = TypeVar("Result")
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 # Products that fpmix does not narrow, but must report.
@@ -22,40 +31,49 @@ CALLS = {
 }
 
 
-def opened(jaxpr: Any) -> core.Jaxpr:
-    return getattr(jaxpr, "jaxpr", jaxpr)
+def opened(jaxpr: AnyJaxpr) -> core.Jaxpr:
+    return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
+
+
+def array_type(atom: Atom) -> jax.core.ShapedArray:
+    """Of an operand or result that is known to be an array, as a product's are."""
+    assert isinstance(atom.aval, jax.core.ShapedArray)
+    return atom.aval
 
 
 class Values(dict[core.Var, Any]):
     """The variables of a jaxpr that is being run."""
 
-    def __init__(self, closed: Any, inputs: Sequence[Any]) -> None:
+    def __init__(self, closed: AnyJaxpr, inputs: Sequence[object]) -> None:
         jaxpr = opened(closed)
         super().__init__(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(closed, "consts", ()), *inputs], strict=True))
 
-    def read(self, atoms: Sequence[Any]) -> list[Any]:
+    def read(self, atoms: Sequence[Atom]) -> list[Any]:
         return [atom.val if isinstance(atom, core.Literal) else self[atom] for atom in atoms]
 
 
-def bodies(eqn: core.JaxprEqn) -> list[tuple[Any, list[int | None]]] | None:
-    """Each body of a known primitive, with the operand that each of its inputs keeps reading.
+class Body(NamedTuple):
+    jaxpr: AnyJaxpr
+    feeds: list[int | None]
+    """The operand that each of its inputs keeps reading. A loop's carry has none, unless the loop never changes it."""
 
-    A loop's carry has no such operand, unless the loop never changes it.
-    """
+
+def bodies(eqn: core.JaxprEqn) -> list[Body] | None:
+    """Those of a higher-order primitive. `None` for any that fpmix does not know."""
     name, params = eqn.primitive.name, eqn.params
     operands: list[int | None] = list(range(len(eqn.invars)))
     if name in CALLS and CALLS[name] in params:
-        return [(params[CALLS[name]], operands)]
+        return [Body(params[CALLS[name]], operands)]
     if name == "cond":
-        return [(branch, operands[1:]) for branch in params["branches"]]
+        return [Body(branch, operands[1:]) for branch in params["branches"]]
     if name == "scan":
         fixed, carried = scan_counts(eqn)
-        return [(params["jaxpr"], _without_carry(params["jaxpr"], operands, fixed, carried))]
+        return [Body(params["jaxpr"], _without_carry(params["jaxpr"], operands, fixed, carried))]
     if name == "while":
         for_test, fixed = params["cond_nconsts"], params["body_nconsts"]
         body = params["body_jaxpr"]
         feeds = _without_carry(body, operands[for_test:], fixed, len(opened(body).outvars))
-        return [(params["cond_jaxpr"], operands[:for_test] + feeds[fixed:]), (body, feeds)]
+        return [Body(params["cond_jaxpr"], operands[:for_test] + feeds[fixed:]), Body(body, feeds)]
     return None
 
 
@@ -67,12 +85,12 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
-def bind(eqn: core.JaxprEqn, params: dict[str, Any], *arrays: Any) -> list[Any]:
+def bind(eqn: core.JaxprEqn, params: Mapping[str, object], *arrays: object) -> list[jax.Array]:
     results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(params))
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def with_bodies(eqn: core.JaxprEqn, new: Sequence[Any]) -> dict[str, Any]:
+def with_bodies(eqn: core.JaxprEqn, new: Sequence[AnyJaxpr]) -> dict[str, object]:
     """The equation's parameters, with `new` in place of `bodies(eqn)`."""
     name = eqn.primitive.name
     if name == "cond":
@@ -81,7 +99,7 @@ def with_bodies(eqn: core.JaxprEqn, new: Sequence[Any]) -> dict[str, Any]:
     return {**eqn.params, **dict(zip(keys, new, strict=True))}
 
 
-def _without_carry(body: Any, operands: list[int | None], start: int, count: int) -> list[int | None]:
+def _without_carry(body: AnyJaxpr, operands: list[int | None], start: int, count: int) -> list[int | None]:
     jaxpr = opened(body)
     changed = {start + i for i in range(count) if jaxpr.outvars[i] is not jaxpr.invars[start + i]}
     return [None if position in changed else operand for position, operand in enumerate(operands)]
@@ -93,15 +111,15 @@ def holds_products(eqn: core.JaxprEqn) -> bool:
     return any(_has_products(opened(x)) for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr))
 
 
-def memoized(function: Any) -> Any:
+def memoized(function: Callable[Concatenate[Jaxpr, Key], Result]) -> Callable[Concatenate[Jaxpr, Key], Result]:
     """Caches `function(jaxpr, *hashable)` for as long as the jaxpr lives."""
-    cache: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+    cache: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Result]] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
-    def cached(jaxpr: Any, *key: Any) -> Any:
-        results = cache.setdefault(jaxpr, {})
+    def cached(jaxpr: Jaxpr, /, *args: Key.args, **kwargs: Key.kwargs) -> Result:
+        results, key = cache.setdefault(jaxpr, {}), (args, tuple(kwargs.items()))
         if key not in results:
-            results[key] = function(jaxpr, *key)
+            results[key] = function(jaxpr, *args, **kwargs)
         return results[key]
 
     return cached

@@ -1,7 +1,6 @@
 """Tracks which parameter each value in a jaxpr comes from, so that a product can name its weight."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax.extend import core
 
@@ -22,7 +21,7 @@ def trace(jaxpr: core.Jaxpr, inputs: Origins) -> dict[core.Var, Origin | None]:
     for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name, read(known, eqn.invars)
         if name in jaxprs.CALLS and (found := jaxprs.bodies(eqn)):
-            body = jaxprs.opened(found[0][0])
+            body = jaxprs.opened(found[0].jaxpr)
             known.update(zip(eqn.outvars, read(trace(body, operands), body.outvars), strict=True))
         elif not jaxprs.holds_products(eqn):
             for v in eqn.outvars:
@@ -30,7 +29,7 @@ def trace(jaxpr: core.Jaxpr, inputs: Origins) -> dict[core.Var, Origin | None]:
     return known
 
 
-def read(known: dict[core.Var, Origin | None], atoms: Sequence[Any]) -> Origins:
+def read(known: dict[core.Var, Origin | None], atoms: Sequence[jaxprs.Atom]) -> Origins:
     return tuple(CONSTANT if isinstance(atom, core.Literal) else known.get(atom) for atom in atoms)
 
 

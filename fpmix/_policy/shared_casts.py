@@ -20,8 +20,8 @@ class SharedCasts:
     """The casts that one run of a jaxpr has made, each until its last product."""
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
-        self._values, self._last_product = _survey(jaxpr)
-        self._casts: dict[Hashable, dict[Any, Any]] = {}
+        self._values, self._last_product = _equal_values(jaxpr)
+        self._casts: dict[core.Var, dict[Hashable, dict[Hashable, Any]]] = {}
         self._in_bf16: set[core.Var] = set()
 
     def note_bf16_result(self, eqn: core.JaxprEqn) -> None:
@@ -31,7 +31,7 @@ class SharedCasts:
         """Whether each value of that operand is known to fit a bfloat16."""
         return isinstance(operand := eqn.invars[position], core.Var) and operand in self._in_bf16
 
-    def of(self, eqn: core.JaxprEqn, position: int) -> dict[Any, Any]:
+    def of(self, eqn: core.JaxprEqn, position: int) -> dict[Hashable, Any]:
         """Where to remember the casts of one of a `dot_general`'s operands."""
         if not isinstance(operand := eqn.invars[position], core.Var):
             return {}
@@ -50,7 +50,7 @@ class SharedCasts:
 
 
 @jaxprs.memoized
-def _survey(jaxpr: core.Jaxpr) -> tuple[dict[core.Var, core.Var], dict[core.Var, core.JaxprEqn]]:
+def _equal_values(jaxpr: core.Jaxpr) -> tuple[dict[core.Var, core.Var], dict[core.Var, core.JaxprEqn]]:
     """The first variable with the value of each repeated one, and the last product that each value enters."""
     values: dict[core.Var, core.Var] = {}
     first: dict[Hashable, core.Var] = {}
@@ -60,6 +60,6 @@ def _survey(jaxpr: core.Jaxpr) -> tuple[dict[core.Var, core.Var], dict[core.Var,
         if eqn.primitive.name == "dot_general":
             last_product.update(dict.fromkeys(operands, eqn))
         elif eqn.primitive.name in _REPEATED and len(operands) == len(eqn.invars) == 1:
-            recipe = eqn.primitive, operands[0], tuple(sorted(eqn.params.items()))
-            values[eqn.outvars[0]] = first.setdefault(recipe, eqn.outvars[0])
+            computation = eqn.primitive, operands[0], tuple(sorted(eqn.params.items()))
+            values[eqn.outvars[0]] = first.setdefault(computation, eqn.outvars[0])
     return values, last_product

@@ -46,20 +46,20 @@ def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
     return cast(Model, _wrap_function(model, policy))
 
 
-def policy_of(model: Any) -> Policy | None:
+def policy_of(model: object) -> Policy | None:
     return getattr(model, "_fpmix_policy", None)
 
 
-def is_module(model: Any, package: str) -> bool:
+def is_module(model: object, package: str) -> bool:
     """Whether `model` is a `Module` of that package, which is not imported just to ask."""
     return package in sys.modules and isinstance(model, sys.modules[package].Module)
 
 
-def _wrap_function(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+def _wrap_function(function: Callable[..., object], policy: Policy) -> Callable[..., object]:
     warned: set[Untouched] = set()
 
     @functools.wraps(function, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> object:
         if not args:
             raise TypeError("a wrapped function takes its parameters as the first positional argument.")
         if _trees.has_nnx_nodes(args[0]):
@@ -70,7 +70,7 @@ def _wrap_function(function: Callable[..., Any], policy: Policy) -> Callable[...
         keyed, structure = jax.tree.flatten_with_path(args[0])
         weights = {keys: leaf for keys, leaf in keyed if _trees.is_float(leaf)}
 
-        def pure(*values: Any) -> tuple[Any, None]:
+        def pure(*values: jax.Array) -> tuple[object, None]:
             remaining = iter(values)
             params = jax.tree.unflatten(
                 structure, [next(remaining) if keys in weights else leaf for keys, leaf in keyed]

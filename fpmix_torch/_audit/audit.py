@@ -1,14 +1,16 @@
 """`audit`: one step in float32, with each product measured."""
 
 import contextlib
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fpmix_core.audit.advice import Limits, advise
+from fpmix_core.audit.advice import Margins, advise
 from fpmix_core.audit.records import Records
 from fpmix_core.audit.report import Audit
 from fpmix_core.policy.policy import Policy
@@ -18,13 +20,23 @@ from fpmix_torch._audit import nonfinite
 from fpmix_torch._audit.observer import Observer
 from fpmix_torch._backends import namespace as xp
 from fpmix_torch._distributed.profile import check_unsharded
+from fpmix_torch._layers import Linear
 from fpmix_torch._ops import scaling
-from fpmix_torch._policy.wrap import check, installed
+from fpmix_torch._policy.wrap import (
+    assign,
+    check,
+    foreign_modules,
+    modules_with_own_policy,
+    restoring_policies,
+    wrapping_for,
+)
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def audit(
-    model: nn.Module,
-    loss_fn: Callable[[Any], Tensor],
+    model: Model,
+    loss_fn: Callable[[Model], Tensor],
     target: Policy | Recipe | str = "fp8",
     *,
     threshold: float = 20.0,
@@ -39,31 +51,46 @@ def audit(
         headroom: In fp16 it also does if a value that many times larger would overflow.
     """
     check_unsharded(model)
-    policy, limits, records = check(model, target), Limits.checked(threshold, headroom), Records()
+    policy, margins, records = check(model, target), Margins.checked(threshold, headroom), Records()
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function that takes the model, not {loss_fn!r}. Pass the target third.")
     with (
         torch.inference_mode(False),
         torch.compiler.set_stance("force_eager"),
-        installed(model, Policy("fp32"), everywhere=True) as wrapping,
+        restoring_policies(model),
         _running(model) as modules,
     ):
-        wrapping.observer = Observer(records, policy, modules)
+        in_float32 = wrapping_for(model, Policy("fp32"))
+        observed = wrapping_for(model, dataclasses.replace(policy, output="fp32"))
+        observed.observer = Observer(records, modules)
+        ungoverned = _ungoverned(model)
+        assign(model, {module: in_float32 if module in ungoverned else observed for module in model.modules()})
         loss, finite = _step(model, loss_fn)
-        culprit, wrapping.observer = None, None
+
+        culprit = None
         if not (finite and math.isfinite(loss) and records.are_finite()):
+            assign(model, dict.fromkeys(model.modules(), in_float32))
             culprit = nonfinite.given(model) or nonfinite.first(lambda: _step(model, loss_fn), modules)
-    return advise(records, policy, limits, loss, culprit)
+    return advise(records, policy, margins, loss, culprit)
 
 
-class _Step(nn.Module):
+def _ungoverned(model: nn.Module) -> set[nn.Module]:
+    """The parts that keep their own precision under any policy, so that no rule could mend them."""
+    own_policy = modules_with_own_policy(model)
+    # Around a whole wrapped model, as `torch.compile`'s module is, the target is meant to replace its policy.
+    if any(set(module.parameters()) == set(model.parameters()) for module in own_policy):
+        own_policy = set()
+    return own_policy | foreign_modules(model) | {module for module in model.modules() if type(module) is Linear}
+
+
+class _LossAndBackward(nn.Module):
     """Backward runs in here too, since a checkpoint's recomputation must find the same tensors."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, loss_fn: Callable[[Any], Tensor]) -> float:
+    def forward(self, loss_fn: Callable[[nn.Module], Tensor]) -> float:
         loss = loss_fn(self.model)
         if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1):
             raise TypeError("loss_fn must return one float scalar. Take its mean, and leave out any other results.")
@@ -72,12 +99,13 @@ class _Step(nn.Module):
         return loss.item()
 
 
-def _step(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> tuple[float, bool]:
+def _step(model: Model, loss_fn: Callable[[Model], Tensor]) -> tuple[float, bool]:
     """On float32 stand-ins for the parameters. Returns the loss, and whether the gradients are finite."""
-    step, flags = _Step(model), []
+    step, flags = _LossAndBackward(model), []
 
     def check_and_free(weight: Tensor) -> None:
-        flags.append(scaling.measure([weight.grad])[0])  # type: ignore[list-item]
+        if weight.grad is not None:
+            flags.append(scaling.measure([weight.grad])[0])
         weight.grad = None
 
     tensors = {name: widened(xp, buffer).clone() for name, buffer in step.named_buffers()}
@@ -94,13 +122,14 @@ def _running(model: nn.Module) -> Iterator[list[str]]:
     """Gives a list whose last entry is the path of the module that is running."""
     paths = [""]
 
-    def leave(*_: Any) -> None:
+    def enter(path: str, *_: object) -> None:
+        paths.append(path)
+
+    def leave(*_: object) -> None:
         paths.pop()
 
     with contextlib.ExitStack() as hooks:
         for path, module in model.named_modules():
-            hooks.enter_context(
-                module.register_forward_pre_hook(lambda *_, path=path: paths.append(path), prepend=True)
-            )
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, path), prepend=True))
             hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         yield paths

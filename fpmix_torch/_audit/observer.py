@@ -1,78 +1,105 @@
 """Runs a product in float32, and records its statistics."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fpmix_core.audit.records import Record, Records, casts_of
-from fpmix_core.policy.policy import Policy, decide, without_fp8
+from fpmix_core.policy.decision import Decision
 from fpmix_core.policy.recipe import Recipe
 from fpmix_kernels import contraction
 from fpmix_kernels.backends.portable.statistics import EXPONENTS, Meter
-from fpmix_torch import ops
-from fpmix_torch._audit.between import Between
+from fpmix_torch._audit.downstream import DownstreamRanges
 from fpmix_torch._backends import namespace as xp
-from fpmix_torch._policy import contractions, functions, marks
+from fpmix_torch._compat.pytree import tree_map_only
+from fpmix_torch._ops import fp8
+from fpmix_torch._policy import functions, marks, products
+from fpmix_torch._policy.calls import ProductCall
+from fpmix_torch._policy.functions import Function
 
-_METER = Meter(xp, ops, lambda x: x, lambda exponents: torch.bincount(exponents, minlength=EXPONENTS))
+Result = TypeVar("Result")
+
+_METER = Meter(xp, fp8, lambda x: x, lambda exponents: torch.bincount(exponents, minlength=EXPONENTS))
 
 
-@dataclasses.dataclass
 class Observer:
-    records: Records
-    target: Policy
-    modules: list[str]
-    between: Between = dataclasses.field(default_factory=lambda: Between(_METER.amax))
+    """`modules` is a list whose last entry is the path of the module that is running."""
 
-    def __call__(self, func: Any, args: Any, kwargs: Any, weight: int | None, names: Any, suits_fp8: bool) -> Any:
-        signature = functions.PRODUCTS[func]
-        name, factors = signature.name, functions.factors(signature, args, kwargs)
-        plain = contractions.read(name, factors, args, kwargs)
-        in_place = name.endswith("_") or kwargs.get("out") is not None
-        unusual = any(
-            x.dtype != torch.float32 or x.layout != torch.strided or x.is_nested or not x.numel() for x in factors
-        )
-        if in_place or unusual or (name == "einsum" and plain is not None and not plain.sums):
-            return func(*args, **kwargs)
-        compute = decide(self.target, names, suits_fp8).compute
-        compute = compute if plain is not None else without_fp8(compute)
-        weight = 1 if weight is None else weight
-        record = self.records.of(name, names[0] if names else None, self.modules[-1], factors[weight].shape, compute)
+    def __init__(self, records: Records, modules: list[str]) -> None:
+        self._records = records
+        self._modules = modules
+        self._downstream = DownstreamRanges(_METER.amax)
 
-        def as_written(*given: Tensor) -> Any:
-            # By position, since one tensor may be several of the factors.
-            remaining = [(id(old), new) for old, new in zip(factors, given, strict=True)]
+    def run(self, call: ProductCall, decision: Decision) -> object:
+        if call.destination is not None:
+            return call.func(*call.args, **call.kwargs)
+        if decision.compute is None or not all(map(_is_measurable, call.factors)):
+            return products.run_as_written(call)
+        weight = 1 if decision.weight is None else decision.weight
+        shape = call.factors[weight].shape
+        record = self._records.of(call.name, decision.path, self._modules[-1], shape, decision.compute)
+        if isinstance(decision.compute, Recipe):
+            result: object = _as_matrices(record, call, weight)
+        else:
+            result = _as_called(record, call, weight)
+        # The model gets the type that it would get with no policy.
+        result = products.converted(result, products.common_dtype(call), (torch.float32,))
+        if decision.compute == "fp16":
+            self._downstream.start(functions.tensors_in([result])[0], record)
+        return result
 
-            def swapped(x: Tensor) -> Tensor:
-                found = [i for i, (key, _) in enumerate(remaining) if key == id(x)]
-                return remaining.pop(found[0])[1] if found else _with_gradient_noted(record, x)  # Such as a bias.
-
-            new_args, new_kwargs = tree_map_only(Tensor, swapped, (args, kwargs))
-            return func(*new_args, **new_kwargs)
-
-        def as_matrices(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
-            return _measured(record, lambda x, w: x @ w.mT, (x, w if flipped else w.mT), ("x", "w"))
-
-        if plain is None or not isinstance(compute, Recipe):
-            # A recurrent layer has several weights.
-            several = [len(factors) > 2 and (origin := marks.origin(x)) and origin.names for x in factors]
-            roles = ["w" if i == weight or (i and several[i]) else "x" for i in range(len(factors))]
-            result = _measured(record, as_written, factors, roles)
-            if compute == "fp16":
-                self.between.start(functions.tensors_in([result])[0], record)
-            return result
-        lhs, rhs = factors
-        return contractions.run(
-            plain, lhs, rhs, functools.partial(contraction.contract, xp, as_matrices, weight=weight)
-        )
+    def follow(self, func: Function, operands: list[Tensor], result: object) -> None:
+        self._downstream.follow(func, operands, result)
 
 
-def _measured(record: Record, product: Callable[..., Any], factors: Sequence[Tensor], roles: Sequence[str]) -> Any:
+def _is_measurable(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested and x.numel() > 0
+
+
+def _as_matrices(record: Record, call: ProductCall, weight: int) -> Tensor:
+    """FP8 scales lie along the rows of the matrices that the kernels would get."""
+
+    def multiply(x: Tensor, w: Tensor, flipped: bool) -> Tensor:
+        w = w if flipped else w.mT
+        if not x.numel():  # An expert that got no rows.
+            return x @ w.mT
+        return _measured(record, lambda x, w: x @ w.mT, (x, w), ("x", "w"))
+
+    return call.as_contractions(
+        lambda lhs, rhs, dimensions: contraction.contract(xp, multiply, lhs.float(), rhs.float(), dimensions, weight)
+    )
+
+
+def _as_called(record: Record, call: ProductCall, weight: int) -> object:
+    def product(*factors: Tensor) -> object:
+        # Each stand-in is used once, since one tensor may be several of the factors.
+        stand_ins = list(zip(call.factors, factors, strict=True))
+
+        def replaced(x: Tensor) -> Tensor:
+            for position, (original, _) in enumerate(stand_ins):
+                if original is x:
+                    return stand_ins.pop(position)[1]
+            # Such as a bias.
+            return _with_gradient_noted(record, products.converted(x, torch.float32, products.HALF))
+
+        args, kwargs = tree_map_only(Tensor, replaced, (call.args, call.kwargs))
+        return call.func(*args, **kwargs)
+
+    roles = ["x"] * len(call.factors)
+    roles[weight] = "w"
+    if len(call.factors) > 2:
+        # A recurrent layer has several weights, after its input.
+        for position, x in enumerate(call.factors[1:], 1):
+            if (origin := marks.origin(x)) and origin.names:
+                roles[position] = "w"
+    return _measured(record, product, [x.float() for x in call.factors], roles)
+
+
+def _measured(
+    record: Record, product: Callable[..., Result], factors: Sequence[Tensor], roles: Sequence[str]
+) -> Result:
     casts = casts_of(record.compute)
 
     def first_result(*given: Tensor) -> Tensor:
@@ -86,7 +113,7 @@ def _measured(record: Record, product: Callable[..., Any], factors: Sequence[Ten
     for role, summary in zip((*roles, "output"), (*summaries, _METER.summary(y.detach(), narrow)), strict=True):
         record.add(role, summary)
     # A view would lose its hook if the model changed it in place.
-    return y.clone() if result is y else result
+    return y.clone() if result is y else result  # type: ignore[return-value]
 
 
 def _with_gradient_noted(record: Record, x: Tensor) -> Tensor:

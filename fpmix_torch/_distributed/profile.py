@@ -16,7 +16,7 @@ from fpmix_torch._distributed.peak import Peak
 from fpmix_torch._distributed.uses import ParameterUses
 from fpmix_torch._ops import shards
 from fpmix_torch._optim.weights import narrowable
-from fpmix_torch._policy.mode import DTYPES
+from fpmix_torch._policy.products import DTYPES
 from fpmix_torch._policy.wrap import check, check_not_lazy, foreign_parameters, policy_of, wrap
 
 

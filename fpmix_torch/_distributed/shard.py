@@ -13,7 +13,7 @@ from fpmix_torch._distributed.collectives import FsdpCollective
 from fpmix_torch._distributed.gathered import Prefetcher, let_zero_grad_reach_shards
 from fpmix_torch._distributed.profile import check_unsharded, floating, stored_dtypes
 from fpmix_torch._distributed.replicated import ReplicatedParameters
-from fpmix_torch._policy.mode import DTYPES
+from fpmix_torch._policy.products import DTYPES
 from fpmix_torch._policy.wrap import Model, cast_parameter, policy_of, wrap
 
 if TYPE_CHECKING:

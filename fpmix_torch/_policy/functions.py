@@ -1,109 +1,118 @@
 """What a policy needs to know about torch's functions."""
 
-import types
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fpmix_core.policy.decision import Form
 from fpmix_core.policy.weights import Kind
+from fpmix_torch._compat import function_modes
+
+# One of torch's functions and its arguments, as a mode gets them. What each holds depends on the function.
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+# The position and keyword of each factor, which leaves out a bias. `None` means every tensor.
+Places = tuple[tuple[int, str], ...] | None
 
 
-class Signature(NamedTuple):
+class ProductFunction(NamedTuple):
     name: str
-    factors: tuple[tuple[int, str], ...] | None
-    """The position and keyword of each factor, which leaves out a bias. `None` means every tensor."""
+    factors: Places
+    form: Form
+    """That of an ordinary call."""
+    is_autocast: bool
+    """Whether autocast narrows it on every device."""
+    is_in_place: bool
 
 
-def _spellings(name: str) -> list[Any]:
-    return [getattr(owner, name) for owner in (torch, torch.linalg, F, Tensor) if hasattr(owner, name)]
+def _spellings(*names: str) -> list[Function]:
+    owners = (torch, torch.linalg, F, Tensor)
+    return [getattr(owner, name) for name in names for owner in owners if hasattr(owner, name)]
 
 
-def _products() -> dict[Any, Signature]:
+def _products() -> dict[Function, ProductFunction]:
     convolutions = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
-    table: list[tuple[list[str], Any]] = [
-        (["linear", "convolution", *convolutions], ((0, "input"), (1, "weight"))),
-        (["matmul", "__matmul__", "inner", "vdot"], ((0, "input"), (1, "other"))),
-        (["__rmatmul__"], ((1, "other"), (0, "input"))),
-        (["mm", "bmm"], ((0, "input"), (1, "mat2"))),
-        (["addmm", "addmm_"], ((1, "mat1"), (2, "mat2"))),
-        (["baddbmm", "baddbmm_", "addbmm"], ((1, "batch1"), (2, "batch2"))),
-        (["addmv"], ((1, "mat"), (2, "vec"))),
-        (["bilinear"], ((0, "input1"), (1, "input2"), (2, "weight"))),
-        (["scaled_dot_product_attention"], ((0, "query"), (1, "key"), (2, "value"))),
-        (["einsum", "tensordot", "mv", "dot", "multi_dot", "vecdot"], None),
-        (["grouped_mm", "_grouped_mm"], ((0, "input"), (1, "mat2"))),
-        ([f"{rnn}{cell}" for rnn in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")], None),
+    recurrent = [f"{rnn}{cell}" for rnn in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")]
+    table: list[tuple[list[str], Places, Form]] = [
+        (["linear"], ((0, "input"), (1, "weight")), Form.CONTRACTION),
+        (["matmul", "__matmul__", "inner", "vdot"], ((0, "input"), (1, "other")), Form.CONTRACTION),
+        (["__rmatmul__"], ((1, "other"), (0, "input")), Form.CONTRACTION),
+        (["mm", "bmm"], ((0, "input"), (1, "mat2")), Form.CONTRACTION),
+        (["mv"], ((0, "input"), (1, "vec")), Form.CONTRACTION),
+        (["dot"], ((0, "input"), (1, "tensor")), Form.CONTRACTION),
+        (["addmm", "addmm_"], ((1, "mat1"), (2, "mat2")), Form.CONTRACTION),
+        (["baddbmm", "baddbmm_", "addbmm", "addbmm_"], ((1, "batch1"), (2, "batch2")), Form.CONTRACTION),
+        (["addmv", "addmv_"], ((1, "mat"), (2, "vec")), Form.CONTRACTION),
+        (["addr"], ((1, "vec1"), (2, "vec2")), Form.COMPOUND),
+        (["tensordot"], ((0, "a"), (1, "b")), Form.CONTRACTION),
+        (["vecdot"], ((0, "x"), (1, "y")), Form.CONTRACTION),
+        (["einsum", "multi_dot"], None, Form.CONTRACTION),
+        (["grouped_mm"], ((0, "input"), (1, "mat2")), Form.CONTRACTION),
+        (["convolution", "conv_tbc", *convolutions], ((0, "input"), (1, "weight")), Form.CONVOLUTION),
+        (["bilinear"], ((0, "input1"), (1, "input2"), (2, "weight")), Form.COMPOUND),
+        (["scaled_dot_product_attention"], ((0, "query"), (1, "key"), (2, "value")), Form.COMPOUND),
+        (recurrent, None, Form.COMPOUND),
     ]
-    return {
-        function: Signature("matmul" if "matmul" in name else name.lstrip("_"), factors)
-        for names, factors in table
-        for name in names
-        for function in _spellings(name)
-    }
+    not_autocast = ("mv", "addmv", "dot", "vdot", "inner", "tensordot", "bilinear", "grouped_mm")
+    products = {}
+    for spellings, factors, form in table:
+        for spelling in spellings:
+            name = "matmul" if "matmul" in spelling else spelling
+            found = ProductFunction(name, factors, form, name not in not_autocast, name.endswith("_"))
+            products.update(dict.fromkeys(_spellings(spelling), found))
+            if name == "grouped_mm":
+                products[function_modes.GROUPED_MM] = found
+    return products
 
 
 PRODUCTS = _products()
 
-# Autocast skips these on some devices, so they refuse a half-precision weight beside a float32 input.
-NOT_AUTOCAST = ("mv", "addmv", "dot", "vdot", "bilinear")
+# Functions with products inside, each with a way to run it that a mode can look into.
+COMPOSITES = {F.multi_head_attention_forward: function_modes.body_of(F.multi_head_attention_forward)}
 
 # These refuse half-precision weights beside float32 inputs or statistics.
-NORMS = frozenset(
-    function
-    for name in ("layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm", "prelu")
-    for function in _spellings(name)
-)
-
-# Their backward sums in the table's type, where 16 bits stop counting at a few hundred.
-LOOKUPS = {F.embedding: 1, F.embedding_bag: 1, Tensor.__getitem__: 0} | {
-    function: 0 for name in ("index_select", "gather") for function in _spellings(name)
-}
+NORMS = frozenset(_spellings("layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm", "prelu"))
 
 # Where those that keep statistics take their running mean.
 RUNNING_MEAN = {F.batch_norm: 1, F.instance_norm: 1, torch.batch_norm: 3, torch.instance_norm: 3}
+
+# Where each takes its table. Their backward sums in the table's type, where 16 bits stop counting at a few hundred.
+LOOKUPS: dict[Function, int] = {
+    **dict.fromkeys((F.embedding, F.embedding_bag), 1),
+    **dict.fromkeys(_spellings("__getitem__", "index_select", "gather"), 0),
+}
 
 # These take only a dtype, device or shape from their other tensor.
 LIKE = frozenset(getattr(Tensor, name) for name in ("to", "type_as", "expand_as", "view_as", "reshape_as"))
 
 KINDS = {
-    **{f: Kind.INDEXING for name in ("__getitem__", "index_select", "gather") for f in _spellings(name)},
-    **{
-        f: Kind.MASKING
-        for name in ("mul", "__mul__", "__rmul__", "div", "__truediv__", "where", "masked_fill")
-        for f in _spellings(name)
-    },
+    **dict.fromkeys(_spellings("__getitem__", "index_select", "gather", "take", "take_along_dim"), Kind.INDEXING),
+    **dict.fromkeys(_spellings("embedding"), Kind.INDEXING),
+    **dict.fromkeys(_spellings("mul", "mul_", "multiply", "__mul__", "__rmul__"), Kind.MASKING),
+    **dict.fromkeys(_spellings("div", "div_", "divide", "true_divide", "__truediv__"), Kind.MASKING),
+    **dict.fromkeys(_spellings("where", "masked_fill", "masked_fill_"), Kind.MASKING),
 }
 
 
-def tensors_in(values: Any) -> list[Tensor]:
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
     """The tensors among `values`, and in the lists among them."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
     return found
 
 
-def factors(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    if signature.factors is None:
-        return tensors_in([*args, *kwargs.values()])
-    return tensors_in([args[i] if i < len(args) else kwargs.get(keyword) for i, keyword in signature.factors])
-
-
-def _unguarded(function: Any) -> Any:
-    """A copy of one of torch's Python functions that does not hand itself to the active mode.
-
-    A mode is switched off inside the call that it handles, so it would not see that call's products.
-    """
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
-    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-# Functions with products inside, each with a version that a mode can look into.
-COMPOSITES = {F.multi_head_attention_forward: _unguarded(F.multi_head_attention_forward)}
+def operands(func: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors whose values go into the result. A table comes before its indices."""
+    if func in LIKE:
+        return tensors_in(args[:1])
+    found = tensors_in([*args, *kwargs.values()] if kwargs else args)
+    return found[::-1] if func is F.embedding else found

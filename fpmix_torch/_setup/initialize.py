@@ -14,7 +14,7 @@ from fpmix_torch._optim.adam import AdamW
 from fpmix_torch._optim.conversion import Conversion
 from fpmix_torch._optim.fused import FusedOptimizer
 from fpmix_torch._optim.weights import narrowable
-from fpmix_torch._policy.mode import DTYPES
+from fpmix_torch._policy.products import DTYPES
 from fpmix_torch._policy.wrap import Model, cast_parameter, check, check_casts, check_not_lazy, foreign_parameters, wrap
 from fpmix_torch._state import fp8_gradient
 from fpmix_torch._state.optimizers import parameters

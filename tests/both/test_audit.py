@@ -246,7 +246,7 @@ def test_jax_leaves_room_for_a_custom_derivative():
     assert scales[0] == scales[1]
 
 
-class Between(nn.Module):
+class Joined(nn.Module):
     def __init__(self, join, **sizes):
         super().__init__()
         torch.manual_seed(0)
@@ -270,7 +270,7 @@ class Between(nn.Module):
     ids=["a gate", "a gate that is promoted already", "a sum in place", "an activation in place"],
 )
 def test_torchs_advice_covers_the_operations_between_products(join, sizes, named):
-    model, x = Between(join, **sizes), torch.tensor(X).view(4, 8, 48) / 20 ** (not sizes)
+    model, x = Joined(join, **sizes), torch.tensor(X).view(4, 8, 48) / 20 ** (not sizes)
     with torch.inference_mode():
         report = fpmix_torch.audit(torch.compile(model), lambda m: m(x), "fp16")
     assert "".join(path.split(".")[1] for path in advice(report)) == named and all(row.dy for row in report.rows)

@@ -23,7 +23,7 @@ def layer():
 
 def output_and_grads(model, call=None):
     model.zero_grad()
-    output = (call or model)(X.clone().requires_grad_())
+    output = (model if call is None else call)(X.clone().requires_grad_())
     output.sin().sum().backward()
     return output, [p.grad for p in model.parameters()]
 
@@ -200,8 +200,66 @@ def test_a_checkpointed_function_keeps_the_policy(policy, reentrant):
 def test_half_weights_in_products_that_autocast_skips():
     model = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)).eval()
     expected = model(X)
-    with pytest.warns(UserWarning, match="float32"):
-        assert relative_error(wrap(model, Policy("fp16", param="fp16"))(X), expected) < 2e-3
+    assert [row.precision for row in explain(model, "fp16", X).rows] == ["fp16"] * 3
+    assert relative_error(wrap(model, Policy("fp16", param="fp16"))(X), expected) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (lambda h: h.float().addmm_(X[0], X[0].T @ X[0] + torch.eye(8)), "float32, the type of the tensor"),
+        (torch.autocast("cpu", BF16)(lambda h: h @ h.T), "bfloat16, which autocast leaves"),
+    ],
+    ids=["in place", "under the model's own autocast"],
+)
+def test_a_product_that_autocast_does_not_deliver_warns(after, message):
+    model = After(8, 8)
+    model.after = after
+    with pytest.warns(UserWarning, match=message):
+        wrap(model, "fp16")(X[0])
+
+
+class Rotary(nn.Linear):
+    """Its activations arrive from autocast in 16 bits, beside float32 frequencies."""
+
+    def angles(self, h):
+        return (h[:, :1] @ torch.linspace(100, 200, 8)[None]).cos() * h
+
+    def forward(self, x):
+        return self.run(self.angles, super().forward(x).flatten(0, 1))
+
+
+@pytest.mark.parametrize("how", ["reentrant", "not reentrant", "compiled"])
+def test_a_position_table_stays_float32_when_it_is_run_another_way(how):
+    model = wrap(Rotary(8, 8), "bf16")
+    model.run = lambda function, h: function(h)
+    with ProductTypes() as types:
+        model(X)
+    assert types.seen == [BF16, F32]
+    expected = output_and_grads(model)
+    if how == "compiled":
+        call = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    else:
+        call, model.run = model, lambda function, h: checkpoint(function, h, use_reentrant=how == "reentrant")
+    assert_same_bits(output_and_grads(model, call), expected)
+
+
+def test_a_sum_whose_length_depends_on_data_compiles():
+    model = After(8, 8)
+    model.after = lambda h: (rows := h[h[:, 0] > 0]).T @ rows
+    wrap(model, "bf16")
+    assert_same_bits(torch.compile(model, fullgraph=True, backend="eager")(X[0]), model(X[0]))
+
+
+@pytest.mark.parametrize("kind", ["weight norm", "functional call", "lazy"])
+def test_a_layer_with_one_input_is_autocast_however_it_gets_its_weight(kind):
+    model, x = nn.LazyLinear(8) if kind == "lazy" else nn.Linear(1, 8), X[..., :1]
+    if kind == "weight norm":
+        nn.utils.parametrizations.weight_norm(model)
+    tensors = {"weight": torch.ones(8, 1)} if kind == "functional call" else {}
+    with ProductTypes() as types:
+        torch.func.functional_call(wrap(model, "bf16"), tensors, x)
+    assert types.seen == [BF16]
 
 
 def test_export_works_and_data_parallel_is_refused():

@@ -1,8 +1,21 @@
 """Says where a step first goes non-finite."""
 
 import dataclasses
+import enum
 
-FINITE, INFINITE, NAN = range(3)
+
+class Finiteness(enum.IntEnum):
+    """Of some values, from best to worst."""
+
+    FINITE = enum.auto()
+    INFINITE = enum.auto()
+    NAN = enum.auto()
+
+    @classmethod
+    def of(cls, has_nan: bool, has_inf: bool) -> "Finiteness":
+        if has_nan:
+            return cls.NAN
+        return cls.INFINITE if has_inf else cls.FINITE
 
 
 @dataclasses.dataclass
@@ -12,15 +25,17 @@ class Blame:
     An infinity may be harmless, so the first NaN is named as well.
     """
 
-    events: dict[int, str] = dataclasses.field(default_factory=dict)
+    events: dict[Finiteness, str] = dataclasses.field(default_factory=dict)
 
-    def note(self, operation: str, badness: int, dtype: str, place: str) -> None:
-        kind = f"{'NaN' if badness == NAN else 'inf'}{f' as {dtype}' * (dtype != 'float32')}"
-        self.events.setdefault(badness, f"{operation} gives {kind} in {place}")
+    def note(self, operation: str, result: Finiteness, dtype: str, place: str) -> None:
+        value = "NaN" if result is Finiteness.NAN else "inf"
+        if dtype != "float32":
+            value += f" as {dtype}"
+        self.events.setdefault(result, f"{operation} gives {value} in {place}")
 
     @property
     def is_settled(self) -> bool:
-        return NAN in self.events
+        return Finiteness.NAN in self.events
 
     def __str__(self) -> str:
         return "; then ".join(self.events.values()) or "an input, a buffer or a constant brings it in"

@@ -2,43 +2,51 @@
 
 import math
 import os
+from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
 from fpmix_core.audit.records import ROLES, Statistics
-from fpmix_core.audit.report import Audit, Row
+from fpmix_core.audit.row import Row
 
 _LOW, _HIGH = -48, 24
 # The exponents of each format's smallest value, and of the end of its range.
 _FP16, _FP8_WIDTH = (-24, 16), {"e4m3": 18, "e5m2": 32}
 
 
-def save(audit: Audit, path: str | os.PathLike[str]) -> None:
+def save(rows: Sequence[Row], loss_scale: float, path: str | os.PathLike[str]) -> None:
     """A panel for each role, with a strip for each product."""
-    rows = audit.rows
     figure = Figure(figsize=(15, 1.8 + 0.2 * len(rows)), layout="constrained")
     panels = figure.subplots(1, len(ROLES), sharey=True)
     for role, panel in zip(ROLES, panels, strict=True):
-        shift = round(math.log2(audit.loss_scale)) if role == "dy" else 0
-        found = [getattr(row, role) for row in rows]
-        strips = np.ma.masked_equal([_strip(x, shift) for x in found], 0)
-        extent = (_LOW, _HIGH, len(rows) - 0.5, -0.5)
-        image = panel.imshow(
-            strips, "viridis_r", "log", aspect="auto", interpolation="nearest", vmin=1e-6, vmax=1, extent=extent
-        )
-        for edge in _FP16:
-            panel.axvline(edge, color="tab:red", linewidth=1, label="fp16's range" * (edge > 0))
-        ranges = [(i, _fp8_range(row, role, x, shift)) for i, (row, x) in enumerate(zip(rows, found, strict=True))]
-        if marks := [(edge, i) for i, edges in ranges for edge in edges]:
-            panel.plot(*zip(*marks, strict=True), "k|", markersize=11, label="FP8's range, at the largest scale")
-        panel.set(title=f"dy × 2^{shift}" if shift else role, xlabel="log2 of the magnitude", xlim=(_LOW, _HIGH + 0.2))
-    panels[0].set_yticks(range(len(rows)), [row.name + f" → {row.advice}" * bool(row.advice) for row in rows], size=8)
+        image = _draw(panel, rows, role, shift=round(math.log2(loss_scale)) if role == "dy" else 0)
+    names = [f"{row.name} → {row.advice}" if row.advice else row.name for row in rows]
+    panels[0].set_yticks(range(len(rows)), names, size=8)
     for label, row in zip(panels[0].get_yticklabels(), rows, strict=True):
         label.set_color("tab:red" if row.advice else "black")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.colorbar(image, ax=panels, label="share of values", shrink=min(1, 12 / len(rows)), anchor=(0, 1))
     figure.savefig(path, dpi=100)
+
+
+def _draw(panel: Axes, rows: Sequence[Row], role: str, shift: int) -> AxesImage:
+    """One role's histograms, times 2**shift, against the formats' ranges."""
+    strips = np.ma.masked_equal([_strip(getattr(row, role), shift) for row in rows], 0)
+    extent = (_LOW, _HIGH, len(rows) - 0.5, -0.5)
+    image = panel.imshow(
+        strips, "viridis_r", "log", aspect="auto", interpolation="nearest", vmin=1e-6, vmax=1, extent=extent
+    )
+    smallest, end = _FP16
+    panel.axvline(smallest, color="tab:red", linewidth=1)
+    panel.axvline(end, color="tab:red", linewidth=1, label="fp16's range")
+    marks = [(edge, i) for i, row in enumerate(rows) for edge in _fp8_range(row, role, getattr(row, role), shift)]
+    if marks:
+        panel.plot(*zip(*marks, strict=True), "k|", markersize=11, label="FP8's range, at the largest scale")
+    panel.set(title=f"dy × 2^{shift}" if shift else role, xlabel="log2 of the magnitude", xlim=(_LOW, _HIGH + 0.2))
+    return image
 
 
 def _strip(statistics: Statistics | None, shift: int) -> np.ndarray:

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Statistics(NamedTuple):
 
 
 @dataclasses.dataclass
-class Tally:
+class Totals:
     """A sum of summaries, in float64."""
 
     amax: float = 0.0
@@ -56,14 +57,19 @@ class Tally:
     noise: float = 0.0
     row_noise: float = 0.0
     rows: float = 0.0
-    exponents: Any = 0
+    exponents: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(EXPONENTS, np.int64))
 
     def add(self, summary: Summary) -> None:
         amax = float(summary.amax)
-        self.amax, self.exponents = largest(self.amax, amax), self.exponents + np.array(summary.exponents.tolist())
-        for name in ("underflows", "overflows", "signal", "noise", "row_noise", "rows"):
-            unit = amax * amax if name in ("signal", "noise") else 1
-            setattr(self, name, getattr(self, name) + float(getattr(summary, name)) * unit)
+        self.amax = largest(self.amax, amax)
+        self.exponents = self.exponents + np.array(summary.exponents.tolist())
+        self.underflows += float(summary.underflows)
+        self.overflows += float(summary.overflows)
+        # A summary's sums of squares are in units of its own amax.
+        self.signal += float(summary.signal) * (amax * amax)
+        self.noise += float(summary.noise) * (amax * amax)
+        self.row_noise += float(summary.row_noise)
+        self.rows += float(summary.rows)
 
     def by_row(self) -> Statistics:
         """Each row counts alike, so that one huge token cannot hide the loss of all the others."""
@@ -75,24 +81,28 @@ class Tally:
     def in_fp16(self, scale: float) -> Statistics:
         """At this loss scale. The noise of values below fp16's normal range is estimated from the histogram."""
         counts, sizes = self.exponents[1:], MAGNITUDES[1:] * scale
-        noise = counts * np.where(sizes < 2.0**-25, 7 / 3 * sizes**2, 2.0**-48 / 12) * (sizes < 2.0**-14) / scale**2
+        vanishes, is_subnormal = sizes < 2.0**-25, sizes < 2.0**-14
+        # A value that vanishes is all noise: the mean square of its bin. A subnormal is rounded to steps of 2**-24.
+        noise_of_each = np.where(vanishes, 7 / 3 * sizes**2, 2.0**-48 / 12)
+        noise = self.noise + (counts * noise_of_each * is_subnormal / scale**2).sum()
         overflows = max(counts[sizes >= 2.0**16].sum(), self.amax * scale >= 65520)
-        return self._statistics(
-            counts[sizes < 2.0**-25].sum(), overflows, (self.noise + noise.sum()) / (self.signal or 1)
-        )
+        return self._statistics(counts[vanishes].sum(), overflows, noise / (self.signal or 1))
 
     def _statistics(self, underflows: float, overflows: float, noise: float) -> Statistics:
         count = max(int(self.exponents[1:].sum()), 1)
-        snr = (
-            -math.inf
-            if overflows or math.isnan(noise)
-            else -10 * math.log10(min(noise, 1)) + 0.0
-            if noise
-            else math.inf
-        )
+        snr = -math.inf if overflows else _decibels(noise)
         return Statistics(
             self.amax, float(underflows / count), float(overflows / count), snr, tuple(self.exponents.tolist())
         )
+
+
+def _decibels(noise: float) -> float:
+    """Signal to noise, given the noise relative to the signal."""
+    if math.isnan(noise):
+        return -math.inf
+    if noise == 0:
+        return math.inf
+    return -10 * math.log10(noise) if noise < 1 else 0.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,36 +111,36 @@ class Record:
     path: str | None
     module: str
     compute: Compute
-    tallies: dict[str, Tally] = dataclasses.field(default_factory=dict)
+    totals: dict[str, Totals] = dataclasses.field(default_factory=dict)
     gradient_amax: float = 0.0
     """Of the gradients that the product hands back."""
-    later: dict[tuple["Record", ...], float] = dataclasses.field(default_factory=dict)
+    downstream: dict[tuple["Record", ...], float] = dataclasses.field(default_factory=dict)
     """The amax of values made from its output, which are fp16 for as long as all the key's products are."""
     # JAX may report from several threads.
-    _lock: Any = dataclasses.field(default_factory=threading.Lock)
+    _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     def add(self, role: str, summary: Summary) -> None:
         with self._lock:
-            self.tallies.setdefault(role, Tally()).add(summary)
+            self.totals.setdefault(role, Totals()).add(summary)
 
-    def add_later(self, sources: tuple["Record", ...], amax: float) -> None:
-        self.later[sources] = max(self.later.get(sources, 0), amax)
+    def add_downstream(self, sources: tuple["Record", ...], amax: float) -> None:
+        self.downstream[sources] = max(self.downstream.get(sources, 0), amax)
 
-    def add_gradient(self, amax: Any) -> None:
+    def add_gradient(self, amax: SupportsFloat) -> None:
         with self._lock:
             self.gradient_amax = largest(self.gradient_amax, float(amax))
 
 
-class Records(dict[Any, Record]):
-    def of(self, operation: str, path: str | None, module: str, shape: Any, compute: Compute) -> Record:
+class Records(dict[Hashable, Record]):
+    def of(self, operation: str, path: str | None, module: str, shape: Sequence[int], compute: Compute) -> Record:
         """Products share a record if they share a weight or, with none, a module and a shape."""
         key = operation, str(compute), path or (module, tuple(shape))
         return self.setdefault(key, Record(operation, path, module, compute))
 
     def are_finite(self) -> bool:
-        return all(
-            math.isfinite(x) for r in self.values() for x in (r.gradient_amax, *(t.amax for t in r.tallies.values()))
-        )
+        maxima = [record.gradient_amax for record in self.values()]
+        maxima += [totals.amax for record in self.values() for totals in record.totals.values()]
+        return all(map(math.isfinite, maxima))
 
 
 def largest(*values: float) -> float:

@@ -33,7 +33,8 @@ class Untouched(NamedTuple):
     reason: str
 
     def describe(self) -> str:
-        return f"{self.operation}{f' on {self.path}' if self.path else ''}: {self.reason}"
+        subject = f"{self.operation} on {self.path}" if self.path else self.operation
+        return f"{subject}: {self.reason}"
 
     def warning(self) -> str:
         return f"The policy does not apply to {self.describe()}. explain(model, policy, *inputs) lists all such."
@@ -67,4 +68,6 @@ class Explanation:
         lines = tables.aligned(table)
         if self.untouched:
             lines += ["", "Left untouched:", *(f"  {row.describe()}" for row in self.untouched)]
-        return "\n".join(lines + ["", *self.notes] * bool(self.notes))
+        if self.notes:
+            lines += ["", *self.notes]
+        return "\n".join(lines)

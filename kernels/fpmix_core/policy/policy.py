@@ -1,13 +1,13 @@
 """`Policy`: which precision each product runs in."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from fpmix_core.policy.casting import cast_tree
 from fpmix_core.policy.precision import DTYPE_NAMES, as_precision
 from fpmix_core.policy.recipe import Recipe, as_recipe, names_a_recipe
-from fpmix_core.policy.rules import first_match
+from fpmix_kernels.arrays import DType
 from fpmix_kernels.pickling import pickled_as
 
 Tree = TypeVar("Tree")
@@ -46,12 +46,12 @@ class Policy:
 
     def __init__(
         self,
-        compute: Any,
+        compute: str | Recipe | DType | type,
         *,
-        param: Any = None,
-        output: Any = "fp32",
-        activations: Any = None,
-        rules: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        param: str | DType | type | None = None,
+        output: str | DType | type = "fp32",
+        activations: str | DType | type | None = None,
+        rules: Mapping[str, object] | Iterable[tuple[str, object]] = (),
     ) -> None:
         fields = {
             "compute": _as_compute("compute", compute),
@@ -107,23 +107,6 @@ class Policy:
         return cast_tree(tree, self.output)
 
 
-class Decision(NamedTuple):
-    compute: Compute
-    rule: str | None
-    """The pattern that chose it, if one did."""
-
-
-def decide(policy: Policy, names: Collection[str], fp8: bool = True) -> Decision:
-    """The precision of a product whose weight has these names; none for a product of activations.
-
-    `fp8` is false for the kinds of product that never run in FP8.
-    """
-    if not names:
-        return Decision(policy.activations or without_fp8(policy.compute), None)
-    pattern, compute = first_match(policy.rules, names) or (None, policy.compute)
-    return Decision(compute if fp8 else without_fp8(compute), pattern)
-
-
 def without_fp8(compute: Compute) -> str:
     """The precision of whatever cannot run in FP8."""
     return "bf16" if isinstance(compute, Recipe) else compute
@@ -134,14 +117,16 @@ def policy_without_fp8(policy: Policy) -> Policy:
     return dataclasses.replace(policy, compute=without_fp8(policy.compute), rules=tuple(rules))
 
 
-def _as_compute(argument: str, value: Any) -> Compute:
+def _as_compute(argument: str, value: object) -> Compute:
     return as_recipe(value) if names_a_recipe(value) else as_precision(argument, value, _FP8_CHOICES)
 
 
-def _as_rules(rules: Any) -> tuple[tuple[str, Compute], ...]:
-    pairs = rules.items() if isinstance(rules, Mapping) else rules
-    pairs = list(pairs) if isinstance(pairs, Iterable) and not isinstance(pairs, str) else [pairs]
+def _as_rules(rules: object) -> tuple[tuple[str, Compute], ...]:
+    mistake = f"rules must map globs to precisions, like {{'head/*': 'fp32'}}, not {rules!r}."
+    if isinstance(rules, str) or not isinstance(rules, Iterable):
+        raise TypeError(mistake)
+    pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise TypeError(f"rules must map globs to precisions, like {{'head/*': 'fp32'}}, not {rules!r}.")
+            raise TypeError(mistake)
     return tuple((pattern, _as_compute(f"rules[{pattern!r}]", compute)) for pattern, compute in pairs)

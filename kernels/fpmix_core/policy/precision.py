@@ -1,7 +1,5 @@
 """The names of floating-point types."""
 
-from typing import Any
-
 # Each precision, with the name that NumPy, JAX and torch all give its dtype.
 DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -12,12 +10,12 @@ _SPELLINGS = {
 }
 
 
-def as_precision(argument: str, value: Any, others: str = "") -> str:
+def as_precision(argument: str, value: object, others: str = "") -> str:
     """A precision's own name, from any of its spellings or from a dtype of either framework.
 
     `others` lists what else `argument` accepts, for the error.
     """
-    name = value.__name__ if isinstance(value, type) or hasattr(value, "__name__") else str(value)
+    name = getattr(value, "__name__", str(value))
     precision = _SPELLINGS.get(name.strip().removeprefix("torch."))
     if precision is None:
         choices = ", ".join(map(repr, DTYPE_NAMES))

@@ -3,7 +3,9 @@
 import difflib
 import fnmatch
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import TypeVar
+
+Setting = TypeVar("Setting")
 
 
 def _normal(path: str) -> str:
@@ -14,12 +16,15 @@ def matches(pattern: str, path: str) -> bool:
     return fnmatch.fnmatchcase(_normal(path), _normal(pattern))
 
 
-def first_match(rules: Sequence[tuple[str, Any]], names: Collection[str]) -> tuple[str, Any] | None:
+def first_match(rules: Sequence[tuple[str, Setting]], names: Collection[str]) -> tuple[str, Setting] | None:
     """The first rule that matches any of a weight's names."""
-    return next((rule for rule in rules if any(matches(rule[0], name) for name in names)), None)
+    for pattern, setting in rules:
+        if any(matches(pattern, name) for name in names):
+            return pattern, setting
+    return None
 
 
-def check_rules(rules: Iterable[tuple[str, Any]], paths: Collection[str]) -> None:
+def check_rules(rules: Iterable[tuple[str, object]], paths: Collection[str]) -> None:
     """Raises if a rule matches none of a model's parameter paths."""
     for pattern, _ in rules:
         if any(matches(pattern, path) for path in paths):

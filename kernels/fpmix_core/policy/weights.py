@@ -19,6 +19,8 @@ class Origin(NamedTuple):
     """False if data had a hand in it, as in a masked weight or an expert picked by index."""
     is_half: bool = False
     """Whether all its parameters are known to be stored in 16 bits."""
+    is_thin: bool = False
+    """Whether one of its parameters is thin, as `is_thin` defines it."""
 
 
 CONSTANT = Origin((), 0, True)
@@ -26,33 +28,56 @@ CONSTANT = Origin((), 0, True)
 Origins = tuple[Origin | None, ...]
 
 
+def is_thin(shape: Sequence[int]) -> bool:
+    """Whether a parameter of this shape could be the matrix of a layer with one input feature."""
+    return len(shape) > 1 and 1 in shape
+
+
 class Kind(enum.Enum):
+    """How an operation hands a weight on to its result, if data takes part."""
+
     PRODUCT = enum.auto()
     INDEXING = enum.auto()
+    """Picks entries of its first operand."""
     MASKING = enum.auto()
+    """Multiplies, divides or selects, value by value."""
     OTHER = enum.auto()
 
 
 def of_result(kind: Kind, operands: Sequence[Origin | None], shape: Sequence[int]) -> Origin | None:
     """The origin of an operation's result, which has `shape`."""
-    weights = sorted([x for x in operands if x is not None and x.names], key=lambda x: -x.size)
+    weights = [x for x in operands if x is not None and x.names]
     has_data = any(x is None for x in operands)
     if not weights:
         return None if has_data else CONSTANT
-    names = tuple(dict.fromkeys([name for weight in weights for name in weight.names]))
-    size, pure = weights[0].size, all(weight.pure for weight in weights)
-    is_half = all(weight.is_half for weight in weights)
     if kind is Kind.PRODUCT:
         # The product of two weights, as in LoRA, may be used as a weight in turn.
-        return Origin(names, size, True, is_half) if len(weights) > 1 and pure and not has_data else None
+        is_a_weight = len(weights) > 1 and not has_data and all(weight.pure for weight in weights)
+        return _merged(weights) if is_a_weight else None
     if not has_data:
-        return Origin(names, size, pure, is_half)
-    if kind is Kind.INDEXING and operands[0] is not None:
-        return Origin(names, size, False, is_half)
-    # A weight times a mask has the weight's size. An activation times a gain has not.
-    if kind is Kind.MASKING and pure and len(shape) > 1 and math.prod(shape) <= size:
-        return Origin(names, size, False, is_half)
-    return None
+        return _merged(weights)
+    if kind is Kind.OTHER:
+        return None
+    merged = _merged(weights)
+    if kind is Kind.INDEXING:
+        is_a_weight = operands[0] is not None
+    else:
+        # A weight times a mask has the weight's size. An activation times a gain has not.
+        is_a_weight = merged.pure and len(shape) > 1 and math.prod(shape) <= merged.size
+    return Origin(merged.names, merged.size, False, merged.is_half, merged.is_thin) if is_a_weight else None
+
+
+def _merged(weights: Sequence[Origin]) -> Origin:
+    if len(weights) == 1:
+        return weights[0]
+    largest_first = sorted(weights, key=lambda weight: -weight.size)
+    return Origin(
+        names=tuple(dict.fromkeys([name for weight in largest_first for name in weight.names])),
+        size=largest_first[0].size,
+        pure=all(weight.pure for weight in weights),
+        is_half=all(weight.is_half for weight in weights),
+        is_thin=any(weight.is_thin for weight in weights),
+    )
 
 
 def builds_a_weight(operands: Sequence[Origin | None]) -> bool:
@@ -61,17 +86,19 @@ def builds_a_weight(operands: Sequence[Origin | None]) -> bool:
 
 
 def weight_of(operands: Sequence[Origin | None]) -> tuple[int | None, tuple[str, ...]]:
-    """Which of a product's operands is its weight, and the names that rules are matched against."""
-    weights = [(x.pure, x.size if x.pure else 0, i, x.names) for i, x in enumerate(operands) if x and x.names]
+    """Which of a product's operands is its weight, and the names that rules are matched against.
+
+    It is the largest pure one, with the names of all the pure ones. Among equals the last wins.
+    """
+    if not any(operands):
+        return None, ()
+    weights = [(position, x) for position, x in enumerate(operands) if x is not None and x.names]
     if not weights:
         return None, ()
-    (_, _, position, names), *others = sorted(weights, reverse=True)
-    return position, names + tuple(name for pure, _, _, more in others if pure for name in more)
-
-
-SUMS_NOTHING = "it sums over nothing, so it is an elementwise product"
-
-
-def sums_nothing(summed_sizes: Sequence[int], has_weight: bool) -> bool:
-    """Position tables are often written as such an einsum or matmul, and narrowing would ruin them."""
-    return not summed_sizes or (not has_weight and math.prod(summed_sizes) == 1)
+    pure = [(x.size, position, x.names) for position, x in weights if x.pure]
+    if len(weights) == 1 or not pure:
+        position, last = weights[-1]
+        return position, last.names
+    pure = sorted(pure, reverse=True)
+    _, position, _ = pure[0]
+    return position, tuple([name for _, _, names in pure for name in names])

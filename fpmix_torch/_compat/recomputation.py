@@ -1,32 +1,31 @@
-"""Carries a policy into the recomputation of a checkpointed function.
+"""Reaches the recomputation of the activation checkpoints that are under way.
 
-torch restores autocast there, but no function mode. A module re-enters its policy by itself. A plain
-function with a weight in it cannot, and torch has no hook for that, so this finds the checkpoints
-under way on the call stack.
+torch restores autocast there, but no function mode. `checkpoint`'s `context_fn` could, but only the model's own code
+can pass it, and only without reentrance. torch keeps no other record of a running checkpoint than the call stack, so
+this reads the local variables of its frames.
 """
 
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from contextlib import AbstractContextManager
+from types import CodeType, FrameType
 
-from torch import nn
 from torch.utils import checkpoint
 
-_MODULE_CALL = nn.Module._call_impl.__code__
+Enter = Callable[[], AbstractContextManager[object]]
 
 
-def carry(enter: Callable[[], Any]) -> None:
-    """Makes each checkpoint begun inside the running module recompute inside `enter()`."""
+def recompute_inside(enter: Enter, boundary: CodeType) -> None:
+    """Makes each checkpoint that has begun since the innermost call of `boundary` recompute inside `enter()`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _MODULE_CALL:
+    while frame is not None and frame.f_code is not boundary:
         if frame.f_globals is vars(checkpoint):
             _amend(frame, enter)
         frame = frame.f_back
 
 
-def _amend(frame: FrameType, enter: Callable[[], Any]) -> None:
+def _amend(frame: FrameType, enter: Enter) -> None:
     name, variables = frame.f_code.co_qualname, frame.f_locals
     try:
         if name == "CheckpointFunction.forward":
@@ -40,13 +39,13 @@ def _amend(frame: FrameType, enter: Callable[[], Any]) -> None:
         function = getattr(owner, attribute)
     except (KeyError, AttributeError) as error:
         raise RuntimeError(
-            "with this version of torch, a policy cannot follow a weight into a checkpointed function. "
-            "Checkpoint a module that holds the weight instead."
+            "with this version of torch, a policy cannot follow a product into a checkpointed function. "
+            "Checkpoint a module that holds the product instead."
         ) from error
     if getattr(function, "func", None) is not _inside:
         setattr(owner, attribute, functools.partial(_inside, enter, function))
 
 
-def _inside(enter: Callable[[], Any], function: Callable[..., Any], *args: Any) -> Any:
+def _inside(enter: Enter, function: Callable[..., object], *args: object) -> object:
     with enter():
         return function(*args)

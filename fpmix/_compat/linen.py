@@ -1,0 +1,48 @@
+"""What a wrapped linen module needs of linen's internals."""
+
+import copy
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from flax import linen as nn
+from flax.core import lift
+from flax.linen.transforms import lift_transform
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def copy_as(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
+    """A copy with the module's name and scope. `clone` and `copy` would claim a new name from the parent."""
+    twin = object.__new__(cls)
+    vars(twin).update(vars(module), _state=copy.copy(module._state))
+    return twin
+
+
+def is_nowrap(method: object) -> bool:
+    """Whether the method is decorated with `nn.nowrap`, which leaves only this undocumented mark."""
+    return hasattr(method, "nowrap")
+
+
+def lifted(transform: Callable[..., object], method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`method`, run on a clone of its module inside a transform of our own.
+
+    linen builds `nn.jit` and its like from these two functions, and exports neither. `nn.map_variables` is public,
+    but cannot run a method inside a trace.
+
+    It calls `transform(run, make_scopes, collect, (params, others), rngs, *args, **kwargs)`, where:
+    - `make_scopes((params, others), rngs)` gives scopes that hold those variables;
+    - `run(scopes, *args, **kwargs)` runs the method in them;
+    - `collect(scopes)` gives their mutable variables, as `(params, others)`.
+
+    The transform returns the method's result and those variables.
+    """
+
+    def on_scopes(run: Callable[..., object]) -> Callable[..., object]:
+        def inner(*args: object, **kwargs: object) -> object:
+            return transform(run, *args, **kwargs)
+
+        groups = ("params", True)
+        return lift.pack(inner, groups, groups, (True,), enable_kwargs=True)
+
+    return lift_transform(on_scopes, method)

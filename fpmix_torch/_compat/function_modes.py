@@ -1,0 +1,42 @@
+"""What a function mode needs of torch, beyond `TorchFunctionMode` itself."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+# The modes that are in force, outermost first. A record of our own would not follow torch as it lifts a mode for the
+# length of each call that the mode handles, and as `torch.compile` traces and replays the stack.
+active_modes: Callable[[], list[object]] = torch.overrides._get_current_function_mode_stack
+
+# Public functions that reach a mode only as these: `F.grouped_mm`, and both kinds of `weight_norm`.
+GROUPED_MM: Callable[..., object] = torch._grouped_mm
+WEIGHT_NORM: Callable[..., object] = torch._weight_norm
+
+Body = Callable[[tuple[type, ...], tuple[object, ...], dict[str, Any]], object]
+
+
+def body_of(function: Callable[..., object]) -> Body:
+    """Runs one of torch's Python functions, given `(types, args, kwargs)`, without handing it to the active mode.
+
+    A mode is lifted inside the call that it handles, so it would not see the calls which that one makes.
+    """
+    unguarded = _unguarded(function)
+    redispatch = getattr(torch.overrides, "redispatch_function", None)
+
+    def body(types: tuple[type, ...], args: tuple[object, ...], kwargs: dict[str, Any]) -> object:
+        # The public way came with torch 2.13, where `torch.compile` hands torch's own functions to the mode even so.
+        if redispatch is None or torch.compiler.is_compiling():
+            return unguarded(*args, **kwargs)
+        return redispatch(function, types, args, kwargs)
+
+    return body
+
+
+def _unguarded(function: Callable[..., object]) -> Callable[..., object]:
+    """A copy of the function whose check for overrides finds none. The original is not touched."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -61,19 +61,28 @@ def _running_module() -> str:
 
 
 def _product(record: Record, eqn: core.JaxprEqn, weight: int, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    result_type = array_type(eqn.outvars[0])
+    params = {**eqn.params, "preferred_element_type": jnp.dtype(jnp.float32)}
+
     def as_written(x: jax.Array, w: jax.Array) -> jax.Array:
         operands = (x, w) if weight else (w, x)
-        return eqn.primitive.bind(*operands, **{**eqn.params, "preferred_element_type": jnp.dtype(jnp.float32)})
+        return eqn.primitive.bind(*operands, **params)
 
     def as_matrices(x: jax.Array, w: jax.Array, flipped: bool) -> jax.Array:
         return _measured(record, lambda x, w: x @ w.mT, x, w if flipped else w.mT)
 
-    with jax.default_matmul_precision("highest"):
-        if isinstance(record.compute, Recipe):
-            y = contraction.contract(jnp, as_matrices, lhs, rhs, eqn.params["dimension_numbers"], weight)
-        else:
-            y = _measured(record, as_written, *((lhs, rhs) if weight else (rhs, lhs)))
-    return y.astype(array_type(eqn.outvars[0]).dtype)
+    def measure(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        with jax.default_matmul_precision("highest"):
+            if isinstance(record.compute, Recipe):
+                return contraction.contract(jnp, as_matrices, lhs, rhs, params["dimension_numbers"], weight)
+            x, w = (lhs, rhs) if weight else (rhs, lhs)
+            return _measured(record, as_written, x, w)
+
+    if result_type.sharding.mesh.explicit_axes:
+        # The statistics flatten and sum over sharded axes, so XLA is left to place them. Only the result is held.
+        params["out_sharding"] = None
+        measure = jax.sharding.auto_axes(measure, out_sharding=result_type.sharding)
+    return measure(lhs, rhs).astype(result_type.dtype)
 
 
 def _measured(record: Record, product: Callable[..., jax.Array], x: jax.Array, w: jax.Array) -> jax.Array:

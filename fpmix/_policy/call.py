@@ -49,7 +49,7 @@ def call(
     """
     check_rules(policy.rules, [name for aliases in names for name in aliases])
     inputs = tuple(
-        Origin(tuple(paths), w.size, pure=True, is_half=w.dtype.itemsize == 2, is_thin=is_thin(w.shape))
+        Origin(tuple(paths), w.size, pure=True, stored_in=w.dtype.name, is_thin=is_thin(w.shape))
         for paths, w in zip(names, weights, strict=True)
     )
     with recording(None):

@@ -69,8 +69,8 @@ def run(
     result_type = array_type(eqn.outvars[0])
     written, operands = result_type.dtype, [jnp.asarray(x) for x in arrays]
     if isinstance(compute, Recipe):
-        other, is_stored_in_half = 1 - weight, origin is not None and origin.is_half
-        dtypes = _written_in_fp8(operands[other].dtype, operands[weight].dtype, written, is_stored_in_half)
+        other, stored_in = 1 - weight, None if origin is None else origin.stored_in
+        dtypes = _written_in_fp8(operands[other].dtype, operands[weight].dtype, written, stored_in)
         with jax.named_scope(_DECIDED):
             if casts.holds_bf16(eqn, other):
                 operands[other] = operands[other].astype(jnp.bfloat16)
@@ -95,17 +95,19 @@ def run(
         return _rounded(result.astype(written), dtype)
 
 
-def _written_in_fp8(x: np.dtype, w: np.dtype, y: np.dtype, is_stored_in_half: bool) -> dot.Dtypes:
+def _written_in_fp8(x: np.dtype, w: np.dtype, y: np.dtype, stored_in: str | None) -> dot.Dtypes:
     """bfloat16 in place of float32: it is half the traffic, and far finer than the operands.
 
-    A float32 weight's gradient stays so, as does a float32 result that the model asks of two half operands.
+    A weight's gradient is not narrowed unless the weight is stored in bfloat16. Nor is a float32 result that the model
+    asks of two half operands, where a weight counts as it was before `call` widened it.
     """
 
     def narrowed(dtype: np.dtype) -> np.dtype:
         return jnp.dtype(jnp.bfloat16) if dtype == jnp.float32 else dtype
 
-    asks_for_more = max(x.itemsize, w.itemsize) < y.itemsize
-    return dot.Dtypes(y if asks_for_more else narrowed(y), narrowed(x), narrowed(w) if is_stored_in_half else w)
+    weight_size = 2 if stored_in in ("bfloat16", "float16") else w.itemsize
+    asks_for_more = max(x.itemsize, weight_size) < y.itemsize
+    return dot.Dtypes(y if asks_for_more else narrowed(y), narrowed(x), narrowed(w) if stored_in == "bfloat16" else w)
 
 
 def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -28,7 +28,7 @@ def origin(x: Tensor) -> Origin | None:
 
 
 def of_parameter(parameter: Tensor, names: tuple[str, ...]) -> Origin:
-    return Origin(names, parameter.numel(), True, False, is_thin(parameter.shape))
+    return Origin(names, parameter.numel(), True, None, is_thin(parameter.shape))
 
 
 def _mark(x: Tensor, origin: Origin) -> None:

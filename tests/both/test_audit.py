@@ -1,5 +1,7 @@
 """`audit`, on one model in both frameworks, against NumPy."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -163,6 +165,18 @@ def test_jax_sees_inside_scan_and_remat():
     assert found.startswith("log gives NaN in forward") and "test_audit.py" in found
 
 
+@pytest.mark.parametrize(("target", "sets_mesh"), [("fp8:rowwise", True), ("fp16", True), ("fp16", False)])
+def test_jax_on_explicitly_sharded_arrays(target, sets_mesh):
+    def loss(w, x):
+        return jnp.square(x @ w).mean()
+
+    w, mesh = weights()["a"], jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+    expected = fpmix.audit(loss, w, X, target=target)
+    with jax.set_mesh(mesh) if sets_mesh else contextlib.nullcontext():
+        report = fpmix.audit(loss, w, jax.device_put(X, jax.NamedSharding(mesh, jax.P("data"))), target=target)
+    assert repr(report) == repr(expected) and report.rows[0].dy.histogram == expected.rows[0].dy.histogram
+
+
 def test_flax_models():
     model = linen.Sequential([linen.Conv(8, 3), linen.SelfAttention(2), linen.Dense(4)])
     params = model.init(jax.random.key(0), X[None] * 1e5)
@@ -207,6 +221,27 @@ def test_torch_sees_inside_a_checkpoint_and_leaves_the_model(reentrant):
     assert_same_bits(everything(), before)
     assert model.layer.forward is forward and not model.layer._forward_hooks
     assert len(report.rows) == 6 and all(row.dy and row.output.snr > 25 for row in report.rows)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_torch_stays_in_float32_in_a_checkpointed_function_and_an_fp8_layer(reentrant):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.own, self.first, self.slope = (
+                fpmix_torch.Linear(48, 48),
+                nn.Linear(48, 48),
+                nn.Parameter(torch.ones(1)),
+            )
+
+        def forward(self, x):
+            x = checkpoint(lambda x: x @ self.first.weight, self.own(x), use_reentrant=reentrant)
+            return checkpoint(lambda x: nn.functional.prelu(x, self.slope / 3), x, use_reentrant=reentrant).sin().sum()
+
+    model, x = Net(), torch.tensor(X)
+    report = fpmix_torch.audit(model, lambda m: m(x), "fp16")
+    assert report.loss == model(x).item() and [row.path for row in report.rows] == ["first.weight"]
+    assert sum(report.rows[0].dy.histogram) == X.size
 
 
 def test_torch_names_the_first_bad_operation():

@@ -139,6 +139,23 @@ def test_the_model_sees_float32_parameters():
     assert_close(fpmix.wrap(lambda w: w * w, "fp16")(jnp.float16(400)), 160_000)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_fp8_keeps_a_float32_result_that_is_asked_of_a_stored_half_weight(dtype):
+    x, w = X.astype(dtype), W.astype(dtype)
+    wrapped = fpmix.wrap(lambda w, x: jnp.dot(x, w, preferred_element_type=jnp.float32), "fp8")
+    assert_same_bits(wrapped(w, x), fpmix.ops.dot(x.astype(jnp.float32), w, "fp8"))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_an_fp8_gradient_has_the_precision_that_its_weight_is_stored_in(dtype):
+    def gradient(model, w):
+        return jax.vjp(lambda w: model(w, X), w)[1](X)[0]
+
+    w = W.astype(dtype)
+    exact = gradient(lambda w, x: fpmix.ops.dot(x, w, "fp8"), w.astype(jnp.float32))
+    assert_same_bits(gradient(fpmix.wrap(lambda w, x: x @ w, "fp8"), w), exact.astype(dtype))
+
+
 def test_an_inner_wrap_wins():
     inner = fpmix.wrap(lambda w, x: x @ w, "fp32")
     outer = fpmix.wrap(lambda p, x: inner(p["w"], x) @ p["w"], "fp16")

@@ -17,8 +17,8 @@ class Origin(NamedTuple):
     """The element count of its largest parameter, whose names come first."""
     pure: bool
     """False if data had a hand in it, as in a masked weight or an expert picked by index."""
-    is_half: bool = False
-    """Whether all its parameters are known to be stored in 16 bits."""
+    stored_in: str | None = None
+    """The dtype that all its parameters are stored in, where a front end has widened them and needs to know."""
     is_thin: bool = False
     """Whether one of its parameters is thin, as `is_thin` defines it."""
 
@@ -64,18 +64,19 @@ def of_result(kind: Kind, operands: Sequence[Origin | None], shape: Sequence[int
     else:
         # A weight times a mask has the weight's size. An activation times a gain has not.
         is_a_weight = merged.pure and len(shape) > 1 and math.prod(shape) <= merged.size
-    return Origin(merged.names, merged.size, False, merged.is_half, merged.is_thin) if is_a_weight else None
+    return Origin(merged.names, merged.size, False, merged.stored_in, merged.is_thin) if is_a_weight else None
 
 
 def _merged(weights: Sequence[Origin]) -> Origin:
     if len(weights) == 1:
         return weights[0]
     largest_first = sorted(weights, key=lambda weight: -weight.size)
+    stored_in = weights[0].stored_in
     return Origin(
         names=tuple(dict.fromkeys([name for weight in largest_first for name in weight.names])),
         size=largest_first[0].size,
         pure=all(weight.pure for weight in weights),
-        is_half=all(weight.is_half for weight in weights),
+        stored_in=stored_in if all(weight.stored_in == stored_in for weight in weights) else None,
         is_thin=any(weight.is_thin for weight in weights),
     )
 

@@ -1,0 +1,114 @@
+"""What policies and audits borrow of torch. A failure here means that torch has changed it."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from fpmix_core import _compat as in_core
+from fpmix_torch._compat import autograd_nodes, function_modes, modules, recomputation
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, bodies=()):
+        super().__init__()
+        self.seen, self.bodies = [], dict(bodies)
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        if func not in self.bodies:
+            return func(*args, **(kwargs or {}))
+        with self:
+            return self.bodies[func](types, args, kwargs or {})
+
+
+def test_the_active_modes_are_listed_except_inside_a_call_that_one_handles():
+    class Asking(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return function_modes.active_modes()
+
+    with Recorder() as outer, Asking() as inner:
+        assert function_modes.active_modes() == [outer, inner]
+        assert torch.zeros(()) == [outer]
+    assert function_modes.active_modes() == []
+
+
+def test_a_mode_sees_grouped_mm_and_weight_norm_under_these_names():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    with Recorder() as recorder:
+        F.grouped_mm(torch.ones(4, 8), layer.weight[None].mT, offs=torch.tensor([4], dtype=torch.int32))
+    assert {function_modes.GROUPED_MM, function_modes.WEIGHT_NORM} <= set(recorder.seen)
+
+
+@pytest.mark.parametrize("may_redispatch", [True, False])
+def test_a_mode_sees_the_products_inside_attention(may_redispatch, monkeypatch):
+    if not may_redispatch:
+        monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
+    attention, x = nn.MultiheadAttention(8, 2), torch.randn(3, 8)
+    function = F.multi_head_attention_forward
+    with Recorder({function: function_modes.body_of(function)}) as recorder:
+        output, _ = attention(x, x, x)
+    assert [recorder.seen.count(f) for f in (function, F.linear, torch.bmm)] == [1, 2, 2]
+    assert torch.equal(output, attention(x, x, x)[0])
+
+
+def test_a_modules_own_parameters():
+    model = nn.Linear(2, 2, bias=False)
+    model.child = nn.Linear(2, 2)
+    weight, bias = modules.own_parameters(model)
+    assert weight is model.weight and bias is None
+
+
+def test_data_parallel_asks_each_module_to_copy_itself():
+    model = nn.Sequential(nn.ReLU())
+    copy = nn.Tanh()
+    vars(model[0])[modules.REPLICATE] = lambda: copy
+    # With no parameters or buffers, nothing is sent to the device, so there need be none.
+    (replica,) = nn.parallel.replicate(model, [0])
+    assert replica[0] is copy
+
+
+def test_the_running_node_is_named_in_backward_alone():
+    names, x = [autograd_nodes.running_node_name()], torch.ones((), requires_grad=True)
+    y = x.sqrt()
+    y.grad_fn.register_hook(lambda *_: names.append(autograd_nodes.running_node_name()))
+    y.backward()
+    assert names == [None, "SqrtBackward0"]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("is_within_the_boundary", [True, False])
+def test_a_checkpoint_under_way_recomputes_inside_the_context(reentrant, is_within_the_boundary):
+    events = []
+
+    @contextlib.contextmanager
+    def context():
+        events.append("enter")
+        try:
+            yield
+        finally:
+            events.append("exit")
+
+    def function(x):
+        events.append("run")
+        boundary = outer if is_within_the_boundary else function
+        # Twice, as for two products. The context must still be entered once.
+        recomputation.recompute_inside(context, boundary.__code__)
+        recomputation.recompute_inside(context, boundary.__code__)
+        return x.sin()
+
+    def outer(x):
+        return checkpoint(function, x, use_reentrant=reentrant)
+
+    outer(torch.ones((), requires_grad=True)).backward()
+    assert events == (["run", "enter", "run", "exit"] if is_within_the_boundary else ["run", "run"])
+
+
+def test_the_core_walks_torchs_own_containers():
+    found = torch.arange(3.0).max(0)
+    assert [x.item() for x in in_core.torch_tree_leaves(torch, {"found": found})] == [2, 2]
+    assert in_core.torch_tree_map(torch, torch.neg, found).values == -2

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from fpmix import _trees
 from fpmix._distributed import models, recompute
@@ -79,12 +80,24 @@ def _activation_bytes(
             output = recompute.run(flat, [weights.get(i, x) for i, x in enumerate(arrays)], gathers, first_input)
             return [leaf for leaf in jax.tree.leaves(output) if _trees.is_float(leaf)]
 
-        return jax.tree.leaves(jax.vjp(of_weights, {i: arrays[i] for i in weight_positions}))
+        results, backward = jax.vjp(of_weights, {i: arrays[i] for i in weight_positions})
+        return results + _read_by(backward, results)
 
     saved = collections.Counter((x.shape, x.dtype) for x in jax.eval_shape(kept, *arrays))
     # Backward keeps each weight too, which the plan counts itself.
     saved -= collections.Counter((arrays[i].shape, arrays[i].dtype) for i in weight_positions)
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in saved.elements())
+
+
+def _read_by(backward: Callable[..., PyTree], results: list[jax.Array]) -> list[jax.Array]:
+    """Of the arrays that `jax.vjp` holds, those that `backward` reads. A compiled program keeps no others.
+
+    The rest are not few: a barrier holds all of its operands, among them each cast that a product might have used.
+    """
+    held = jax.tree.leaves(backward)
+    jaxpr = jax.make_jaxpr(lambda backward, cotangents: backward(cotangents))(backward, results).jaxpr
+    _, is_read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return list(itertools.compress(held, is_read))
 
 
 def _prefixes(name: str) -> tuple[str, ...]:

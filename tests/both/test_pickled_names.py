@@ -37,6 +37,21 @@ def test_a_stored_thing_is_pickled_again_under_public_names(path):
     assert ours and ours <= PUBLIC
 
 
+@pytest.mark.parametrize("make", [torch.nn.MSELoss, lambda: torch.nn.functional.mse_loss], ids=["module", "function"])
+def test_a_configured_criterion_is_pickled_under_public_names(make):
+    _, _, criterion = fpmix_torch.configure(torch.nn.Linear(1, 1), None, make())
+    recorder = Recorder(pickle.dumps(criterion))
+    loss = recorder.load()(torch.full((1,), 300.0).half(), torch.zeros(1).half())
+    assert loss == 300**2  # beyond float16
+    assert {module for module in recorder.modules if module.startswith("fpmix")} == {"fpmix_torch"}
+
+
+@pytest.mark.parametrize("name", ["GradScaler", "TensorScaler"])
+def test_an_old_scaler_has_the_attributes_of_a_new_one(name):
+    old = stored.read(FOLDER / f"torch_scaler-{name}.pkl")
+    assert vars(old).keys() == vars(getattr(fpmix_torch, name)()).keys()
+
+
 @pytest.mark.parametrize("public_path", OLD_NAMES.values())
 def test_each_public_path_holds_the_thing_that_names_it(public_path):
     module, _, name = public_path.rpartition(".")

@@ -90,6 +90,23 @@ def test_arrangements_that_are_refused(tx, message):
         fpmix.apply_gradients(tx, PARAMS, tx.init(PARAMS), PARAMS)
 
 
+def test_the_search_for_the_scaler_runs_nothing_after_it_and_leaves_nothing_behind():
+    calls = []
+
+    def noting(name):
+        def update(grads, params):
+            calls.append(name)
+            return grads
+
+        return optax.stateless(update)
+
+    tx = optax.chain(noting("ahead"), scaler(), noting("after"), SGD)
+    fpmix.apply_gradients(tx, PARAMS, tx.init(PARAMS), PARAMS)
+    assert calls == ["ahead", "ahead", "after"]
+    with pytest.warns(UserWarning, match="stepped by tx.update"):
+        tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+
+
 def test_a_masked_scaler_is_refused_under_plain_update_too():
     with pytest.raises(ValueError, match="Put it ahead"):
         train(optax.partition({"a": scaler(SGD), "b": SGD}, LABELS), [1.0], by_update)

@@ -186,6 +186,15 @@ def test_predicted_bytes(level):
         assert model.plan.memory[name] == pytest.approx(getattr(report, name), rel=0.03)
 
 
+@pytest.mark.parametrize("policy", ["fp32", "fp8", "fp8:rowwise"])
+def test_predicted_activations_hold_one_copy_of_a_products_input(policy):
+    model = fpmix.wrap(lambda params, x: x @ params["kernel"], policy)
+    x, params = jax.ShapeDtypeStruct((4096, 256), "float32"), {"kernel": jax.ShapeDtypeStruct((256, 32), "float32")}
+    plan = fpmix.plan(model, params, x, memory_budget=1e9, world_size=2)
+    kept_input, output = 4096 * 256 * (4 if policy == "fp32" else 1), 4096 * 32 * 4
+    assert plan.memory["activations"] == pytest.approx(kept_input + output, rel=0.01)
+
+
 def test_nnx_functions_scalars_and_keys():
     layer = nnx.Linear(96, 96, rngs=nnx.Rngs(0))
     model = fpmix.shard(

@@ -141,6 +141,17 @@ def test_continues_from_torchs_state(level, most):
     assert relative_error(train(ours, range(3, 6)), train(stock, range(3, 6))) < most
 
 
+def test_hooks_on_loading_run():
+    def with_another_rate(optimizer, saved):
+        return saved | {"param_groups": [saved["param_groups"][0] | {"lr": 0.25}]}
+
+    optimizer, rates = fpmix_torch.AdamW(weights()), []
+    optimizer.register_load_state_dict_pre_hook(with_another_rate)
+    optimizer.register_load_state_dict_post_hook(lambda loaded: rates.append(loaded.param_groups[0]["lr"]))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert rates == [0.25]
+
+
 def saved_by(make, change=lambda saved: None):
     train(optimizer := make(weights()), range(1))
     change(saved := optimizer.state_dict())

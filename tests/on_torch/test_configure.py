@@ -150,3 +150,15 @@ def test_the_criterion_gets_float32():
     for given in (nn.MSELoss(), nn.functional.mse_loss):
         _, _, criterion = fpmix_torch.configure(nn.Identity(), criterion=given)
         assert criterion(torch.full((1,), 400.0).half(), target=torch.zeros(1).half()) == 160_000
+
+
+def test_hooks_on_steps_saves_and_loads_run_once():
+    (model, optimizer, criterion), events = build("fp16"), []
+    for name in ("step", "state_dict", "load_state_dict"):
+        for when in ("pre", "post"):
+            getattr(optimizer, f"register_{name}_{when}_hook")(lambda *_, event=f"{when} {name}": events.append(event))
+    train(model, optimizer, criterion, 1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert events == [
+        f"{when} {name}" for name in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")
+    ]

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fpmix_torch
+from fpmix_torch._compat.accelerator import prepared_optimizers
 from fpmix_torch.accelerate import use_scaler
 from fpmix_torch.lightning import ScaledPrecision
 from support import assert_same_bits
@@ -68,6 +69,13 @@ def _fresh_accelerate(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     yield
     AcceleratorState._reset_state(True)
+
+
+def test_accelerate_still_lists_its_optimizers_where_fpmix_looks():
+    accelerator = Accelerator(cpu=True)
+    assert prepared_optimizers(accelerator) == []
+    optimizer = accelerator.prepare(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+    assert prepared_optimizers(accelerator) == [optimizer]
 
 
 def test_accelerate(tmp_path):

@@ -1,17 +1,19 @@
 """Reaches the native library through XLA's FFI."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from fpmix._trees import PyTree
 from fpmix_kernels.backends.native import library
 
-_targets: dict[tuple[str, str, Any], str] = {}
+_targets: dict[tuple[str, str, ctypes.CDLL], str] = {}
 
 
 def call(
-    platform: str, name: str, results: Any, *, workspace: int = 0, aliases: dict[int, int] | None = None
+    platform: str, name: str, results: PyTree, *, workspace: int = 0, aliases: dict[int, int] | None = None
 ) -> Callable[..., Any]:
     """The handler `fpmix_xla_<name>` as a function that returns arrays like `results`.
 
@@ -27,7 +29,7 @@ def call(
     return lambda *arrays, **attributes: jax.tree.unflatten(structure, handler(*arrays, **attributes)[1:])
 
 
-def _registered(name: str, platform: str, kernels: Any) -> str:
+def _registered(name: str, platform: str, kernels: ctypes.CDLL) -> str:
     if (name, platform, kernels) not in _targets:
         # One name for each library that a platform is given.
         earlier = sum(known[:2] == (name, platform) for known in _targets)

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 from jax.interpreters import mlir
 
-from fpmix._backends.native import Target
+from fpmix._backends.choice import Target
 
 
 def target_of(ctx: mlir.LoweringRuleContext) -> tuple[Target, mlir.ModuleContext]:
@@ -37,7 +37,7 @@ def target_of(ctx: mlir.LoweringRuleContext) -> tuple[Target, mlir.ModuleContext
     return target(True), module.replace(axis_context=for_rules)
 
 
-def _capability(devices: list[Any]) -> tuple[int, int] | None:
+def _capability(devices: Sequence[jax.Device]) -> tuple[int, int] | None:
     """The devices are a CPU's when `lowering_platforms` names another platform than theirs."""
     if not devices or not hasattr(devices[0], "compute_capability"):
         return None

@@ -2,21 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
 from fpmix._ops.fp8 import SCOPE, Kernels, without_derivative
 from fpmix._ops.varying import varying_alike
 from fpmix_core.policy.recipe import Recipe, as_recipe, spec_of
 from fpmix_kernels import contraction, formats, linear
 from fpmix_kernels.backends.selection import request_for
+from fpmix_kernels.contraction import Dimensions
 from fpmix_kernels.pickling import pickled_as
 
 
-def dot(x: Any, w: Any, recipe: Recipe | str, *, backend: str | None = None) -> jax.Array:
+def dot(x: ArrayLike, w: ArrayLike, recipe: Recipe | str, *, backend: str | None = None) -> jax.Array:
     """`x[..., K] · w[K, N]` in `x`'s dtype. The product and both its gradients follow the FP8 recipe."""
     x, w = jnp.asarray(x), jnp.asarray(w)
     linear.check(x, w)
@@ -35,13 +39,13 @@ class DotGeneral:
 
     def __call__(
         self,
-        lhs: Any,
-        rhs: Any,
-        dimension_numbers: Any,
-        precision: Any = None,
-        preferred_element_type: Any = None,
+        lhs: ArrayLike,
+        rhs: ArrayLike,
+        dimension_numbers: Dimensions,
+        precision: jax.lax.PrecisionLike = None,
+        preferred_element_type: DTypeLike | None = None,
         *,
-        out_sharding: Any = None,
+        out_sharding: NamedSharding | PartitionSpec | None = None,
     ) -> jax.Array:
         if precision is not None:
             raise ValueError(f"precision={precision!r} cannot go with an FP8 recipe. Leave out one of the two.")
@@ -57,23 +61,23 @@ class DotGeneral:
 class Dtypes(NamedTuple):
     """Those of a product's result and of its two gradients."""
 
-    y: Any
-    dx: Any
-    dw: Any
+    y: DTypeLike
+    dx: DTypeLike
+    dw: DTypeLike
 
 
 def contract(
-    lhs: Any,
-    rhs: Any,
-    dimensions: Any,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimensions: Dimensions,
     weight: int,
     recipe: Recipe,
-    dtype: Any,
+    dtype: DTypeLike,
     *,
     backend: str | None = None,
-    sharding: Any = None,
+    sharding: NamedSharding | None = None,
     written: Dtypes | None = None,
-    casts: dict[Any, Any] | None = None,
+    casts: dict[Hashable, "InputCasts"] | None = None,
 ) -> jax.Array:
     """`dot_general` in FP8, where operand number `weight` is the weight.
 
@@ -85,18 +89,18 @@ def contract(
     kernels, spec = Kernels(request_for(backend), in_a_layer=True), spec_of(recipe)
     casts = {} if casts is None else casts
 
-    def multiply(x: Any, w: Any, flipped: bool) -> jax.Array:
+    def multiply(x: jax.Array, w: jax.Array, flipped: bool) -> jax.Array:
         expected = Dtypes(dtype, x.dtype, w.dtype)
-        static = _Static(kernels, spec, flipped, written or expected, expected)
-        cast, product = static.cast_input, functools.partial(_jitted_product, static)
+        layer = _Layer(kernels, spec, flipped, written or expected, expected)
+        cast, product = layer.cast_input, functools.partial(_jitted_product, layer)
         if x.ndim > 2:
             cast, product = jax.vmap(cast), jax.vmap(product)
         with jax.named_scope(SCOPE):
-            if (key := (spec.block, spec.fp8_weight_grad)) not in casts:
+            if (key := (spec.x, spec.fp8_weight_grad)) not in casts:
                 casts[key] = cast(x)
             return product(x, w, casts[key])
 
-    def run(lhs: Any, rhs: Any) -> jax.Array:
+    def run(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return contraction.contract(jnp, multiply, lhs, rhs, dimensions, weight)
 
     # Made to vary here, a replicated weight has its gradient summed over the devices, as usual.
@@ -110,32 +114,38 @@ def contract(
     return jax.sharding.auto_axes(run, out_sharding=sharding)(*operands)
 
 
-class _Casts(NamedTuple):
+class InputCasts(NamedTuple):
     """Two ways to cast a product's input. A compiled program keeps only the one that it uses."""
 
-    for_inference: Any
-    for_training: Any
+    for_inference: linear.CastInput[jax.Array]
+    for_training: linear.CastInput[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Static:
+class _Layer:
+    """All of a product that is known while tracing."""
+
     kernels: Kernels
     spec: linear.Spec
     flipped: bool
     written: Dtypes
     expected: Dtypes
 
-    def cast_input(self, x: Any) -> _Casts:
+    def cast_input(self, x: jax.Array) -> InputCasts:
         """The product gives `x` its gradient. If the weight needs none, JAX prunes the cast that was made for it."""
         cast = functools.partial(linear.cast_input, self.kernels, self.spec, jax.lax.stop_gradient(x))
-        return _Casts(cast(wants_dw=False), cast(wants_dw=True))
+        return InputCasts(cast(wants_dw=False), cast(wants_dw=True))
 
-    def forward(self, cast: Any, w: Any, wants_dx: bool) -> tuple[jax.Array, linear.Saved]:
+    def forward(
+        self, cast: linear.CastInput[jax.Array], w: jax.Array, wants_dx: bool
+    ) -> tuple[jax.Array, linear.Saved[jax.Array]]:
         y, saved = linear.forward(self.kernels, self.spec, cast, w, self.flipped, wants_dx, self.written.y)
         # Converted in here, or JAX would round the result's gradient to that type before it is cast.
         return y.astype(self.expected.y), saved
 
-    def forward_for_backward(self, x: Any, w: Any, casts: _Casts) -> tuple[jax.Array, list[Any]]:
+    def forward_for_backward(
+        self, x: CustomVJPPrimal, w: CustomVJPPrimal, casts: InputCasts
+    ) -> tuple[jax.Array, list[jax.Array]]:
         """Always keeps as many arrays, of which a vector of nothing stands for one that is not needed.
 
         Where one trace is differentiated for different operands, JAX remembers only the last structure.
@@ -143,24 +153,26 @@ class _Static:
         xq, x_saved = jax.tree.map(lambda primal: primal.value, casts.for_training)
         # The cast of x has lost its tie to x, so this is what refuses a second derivative by it.
         weight = without_derivative(x.value, w.value)
-        y, saved = self.forward((xq, x_saved if w.perturbed else None), weight, x.perturbed)
+        y, saved = self.forward(linear.CastInput(xq, x_saved if w.perturbed else None), weight, x.perturbed)
         return y, [jnp.zeros(0) if array is None else array for array in linear.as_arrays(saved)]
 
-    def backward(self, arrays: list[Any], dy: Any) -> tuple[Any, Any, None]:
-        if isinstance(dy, jax.custom_derivatives.SymbolicZero):
+    def backward(
+        self, arrays: list[jax.Array], dy: jax.Array | SymbolicZero
+    ) -> tuple[jax.Array | None, jax.Array | None, None]:
+        if isinstance(dy, SymbolicZero):
             return None, None, None
-        saved = linear.from_arrays(self.spec, *(None if x.ndim == 1 else x for x in arrays))
-        grads = linear.backward(self.kernels, self.spec, saved, dy, self.flipped, self.written[1:])
+        saved = linear.from_arrays(self.spec, [None if x.ndim == 1 else x for x in arrays])
+        grads = linear.backward(self.kernels, self.spec, saved, dy, self.flipped, self.written.dx, self.written.dw)
         dx, dw = (None if g is None else g.astype(dtype) for g, dtype in zip(grads, self.expected[1:], strict=True))
         return dx, dw, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(static: _Static, x: Any, w: Any, casts: _Casts) -> jax.Array:
-    return static.forward(casts.for_inference, w, wants_dx=False)[0]
+def _product(layer: _Layer, x: jax.Array, w: jax.Array, casts: InputCasts) -> jax.Array:
+    return layer.forward(casts.for_inference, w, wants_dx=False)[0]
 
 
-_product.defvjp(_Static.forward_for_backward, _Static.backward, symbolic_zeros=True)
+_product.defvjp(_Layer.forward_for_backward, _Layer.backward, symbolic_zeros=True)
 
 # Outside jit, shard_map cannot run a custom_vjp that takes symbolic zeros.
 _jitted_product = jax.jit(_product, static_argnums=0)

@@ -1,16 +1,20 @@
 """`quantize`, `dequantize` and `matmul_nt` for JAX."""
 
 import dataclasses
-from typing import Any
+from typing import Literal, NoReturn, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
+from fpmix._backends.bindings.portable import bf16_matmul_nt
 from fpmix._ops import casts, matmul
+from fpmix._trees import PyTree, TreeT
 from fpmix_kernels import formats
-from fpmix_kernels.backends.selection import Request, product_of, request_for
-from fpmix_kernels.formats import Block, QTensor
+from fpmix_kernels.backends.entry import cast_of, product_of
+from fpmix_kernels.backends.selection import Request, for_a_layers_casts, request_for
+from fpmix_kernels.formats import Block, QTensor, Sides
 
 jax.tree_util.register_dataclass(QTensor, data_fields=["data", "scale"], meta_fields=["block"])
 
@@ -18,15 +22,29 @@ jax.tree_util.register_dataclass(QTensor, data_fields=["data", "scale"], meta_fi
 SCOPE = "fpmix_fp8"
 
 
+@overload
 def quantize(
-    x: Any,
+    x: ArrayLike,
     format: str,
     *,
     block: Block = None,
-    scale: Any = None,
+    scale: ArrayLike | None = None,
+    with_transpose: Literal[False] = False,
+    backend: str | None = None,
+) -> QTensor[jax.Array]: ...
+@overload
+def quantize(
+    x: ArrayLike, format: str, *, block: Block = None, with_transpose: Literal[True], backend: str | None = None
+) -> tuple[QTensor[jax.Array], QTensor[jax.Array]]: ...
+def quantize(
+    x: ArrayLike,
+    format: str,
+    *,
+    block: Block = None,
+    scale: ArrayLike | None = None,
     with_transpose: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> Sides[jax.Array] | QTensor[jax.Array] | None:
     """Casts `x` to FP8 with power-of-two scales, and returns a `QTensor`. It has no derivative.
 
     A tile that holds inf or NaN gets a NaN scale, so a non-finite value never turns finite.
@@ -47,28 +65,30 @@ def quantize(
     return pair if with_transpose else pair[0]
 
 
-def dequantize(q: QTensor, dtype: Any = jnp.float32, *, backend: str | None = None) -> jax.Array:
+def dequantize(q: QTensor[jax.Array], dtype: DTypeLike = jnp.float32, *, backend: str | None = None) -> jax.Array:
     """`q.data * q.scale`, computed in float32 and rounded to `dtype`."""
     formats.check_qtensor("q", q)
     return Kernels(request_for(backend)).dequantize(q, _as_dtype(dtype))
 
 
-def matmul_nt(a: QTensor, b: QTensor, *, dtype: Any = jnp.float32, backend: str | None = None) -> jax.Array:
+def matmul_nt(
+    a: QTensor[jax.Array], b: QTensor[jax.Array], *, dtype: DTypeLike = jnp.float32, backend: str | None = None
+) -> jax.Array:
     """`a[M, K] · b[N, K]ᵀ`, scaled and summed in float32, and rounded to `dtype`."""
     formats.check_matmul(a, b)
     with jax.named_scope(SCOPE):
         return Kernels(request_for(backend)).matmul_nt(a, b, _as_dtype(dtype))
 
 
-def _as_dtype(dtype: Any) -> Any:
+def _as_dtype(dtype: DTypeLike) -> np.dtype:
     formats.check_float("dtype", dtype)
     return jnp.dtype(dtype)
 
 
-def without_derivative(source: Any, made: Any) -> Any:
+def without_derivative(source: PyTree, made: TreeT) -> TreeT:
     """`made`, which raises if it is differentiated by `source`. A derivative of zero would be silently wrong."""
 
-    def refuse(*_: Any) -> Any:
+    def refuse(*_: object) -> NoReturn:
         raise TypeError(
             "an FP8 cast has no derivative, and so an FP8 product has only a first one. For a gradient penalty, "
             "give its layers a rule for bf16. In place of quantize and matmul_nt, differentiate fpmix.ops.dot."
@@ -85,16 +105,16 @@ class Kernels:
 
     request: Request
     in_a_layer: bool = False
-    """Whether the casts only feed the products. They then take the default back end if "pallas" is requested."""
+    """Whether the casts only feed the products."""
 
     def quantize(
-        self, x: Any, format: str, block: Block, straight: bool, transposed: bool, scale: Any = None
-    ) -> tuple[Any, Any]:
+        self, x: jax.Array, format: str, block: Block, straight: bool, transposed: bool, scale: jax.Array | None = None
+    ) -> Sides[jax.Array]:
         if not (straight or transposed):
             return None, None
         request = self.request
-        if self.in_a_layer and request.name == "pallas":
-            request = request._replace(name=None)
+        if self.in_a_layer:
+            request = request._replace(name=for_a_layers_casts(request.name))
         inputs = (x,) if scale is None else (x, scale)
         cast = casts.Quantize(request, format, block, straight, transposed, self.in_a_layer)
         made = cast(*without_derivative(inputs, inputs))
@@ -103,14 +123,16 @@ class Kernels:
             QTensor(made[-2], made[-1], block) if transposed else None,
         )
 
-    def dequantize(self, q: QTensor, dtype: Any) -> jax.Array:
-        return casts.Dequantize(self.request, formats.as_block(q.block, q.data.shape), dtype)(q.data, q.scale)[0]
+    def dequantize(self, q: QTensor[jax.Array], dtype: DTypeLike) -> jax.Array:
+        return casts.Dequantize(self.request, cast_of(q), jnp.dtype(dtype))(q.data, q.scale)[0]
 
-    def matmul_nt(self, a: QTensor, b: QTensor, dtype: Any, fast_accumulation: bool = False) -> jax.Array:
+    def matmul_nt(
+        self, a: QTensor[jax.Array], b: QTensor[jax.Array], dtype: DTypeLike, fast_accumulation: bool = False
+    ) -> jax.Array:
         product = matmul.Matmul(self.request, product_of(a, b, dtype, fast_accumulation))
         return product(a.data, a.scale, b.data, b.scale)[0]
 
-    def input_gradient(self, dy: QTensor, w: QTensor, dtype: Any) -> jax.Array:
+    def input_gradient(self, dy: QTensor[jax.Array], w: QTensor[jax.Array], dtype: DTypeLike) -> jax.Array:
         # Like x, this takes its sharding from the activations around it. XLA would let a large weight impose its own.
         product = matmul.Matmul(self.request, product_of(dy, w, dtype), follows_b=False)
         return product(dy.data, dy.scale, w.data, w.scale)[0]
@@ -119,5 +141,5 @@ class Kernels:
         # Under jit, XLA would drop a bare cast that the product widens again.
         return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7).astype(jnp.bfloat16)
 
-    def bf16_matmul_nt(self, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
-        return matmul.bf16_matmul_nt(a, b, dtype)
+    def bf16_matmul_nt(self, a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return bf16_matmul_nt(a, b, dtype)

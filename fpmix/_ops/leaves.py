@@ -1,24 +1,27 @@
 """Takes the gradients out of a tree as real arrays, and puts results back."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fpmix._trees import PyTree, TreeT
 
 _SUPPORTED = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
-class Leaves:
+class Leaves(Generic[TreeT]):
     """`arrays` holds a tree's floating-point leaves, a complex one as its two parts stacked."""
 
-    def __init__(self, tree: Any, argument: str = "grads") -> None:
+    def __init__(self, tree: TreeT, argument: str = "grads") -> None:
         self._structure: Any
         keyed, self._structure = jax.tree.flatten_with_path(tree)
         self._leaves = [leaf for _, leaf in keyed]
         self._paths = [path for path, _ in keyed]
-        self._positions = []
-        self.arrays = []
+        self._positions: list[int] = []
+        self.arrays: list[jax.Array] = []
         for position, (path, leaf) in enumerate(keyed):
             if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)):
                 raise TypeError(f"{argument}{jax.tree_util.keystr(path)} is {leaf!r}, not an array.")
@@ -34,14 +37,14 @@ class Leaves:
             self._positions.append(position)
             self.arrays.append(jnp.stack([array.real, array.imag]) if jnp.iscomplexobj(array) else array)
 
-    def rebuild(self, arrays: Sequence[jax.Array]) -> Any:
+    def rebuild(self, arrays: Sequence[jax.Array]) -> TreeT:
         """The tree, with `arrays` in place of its own."""
         leaves = list(self._leaves)
         for position, array in zip(self._positions, arrays, strict=True):
             leaves[position] = jax.lax.complex(*array) if jnp.iscomplexobj(leaves[position]) else array
         return jax.tree.unflatten(self._structure, leaves)
 
-    def addends(self, tree: Any) -> list[jax.Array]:
+    def addends(self, tree: PyTree) -> list[jax.Array]:
         """The arrays of `add_to`, once it is known to match this tree."""
         other = Leaves(tree, "add_to")
         if other._structure != self._structure or other._positions != self._positions:
@@ -63,5 +66,5 @@ class Leaves:
         return other.arrays
 
 
-def result_dtype(grad: jax.Array) -> Any:
+def result_dtype(grad: jax.Array) -> DTypeLike:
     return jnp.float64 if grad.dtype == jnp.float64 else jnp.float32

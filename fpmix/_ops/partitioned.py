@@ -2,21 +2,36 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from fpmix._backends.bindings.base import Unscaled
+from fpmix._trees import PyTree, Shaped
 from fpmix_kernels.backends.portable import scaling as portable
-from fpmix_kernels.moments import BLOCK
+from fpmix_kernels.state_blocks import BLOCK
 
 Axes = tuple[Hashable, ...]
+Arrays = list[jax.Array]
+# An array with the sharding that XLA proposes for it.
+Proposed = jax.ShapeDtypeStruct
+# The mesh, the function for each shard, and the shardings of its results and of its arguments.
+Partitioning = tuple[Mesh, Callable[..., PyTree], PyTree, PyTree]
+
+# Takes the gradients, their addends, and the scale of each.
+UnscaleKernel = Callable[[Arrays, Arrays | None, jax.Array, jax.Array], Unscaled]
+# A weight, the arrays of its optimizer, and last their scales, which are `None` if they are not coded.
+State = tuple[jax.Array, *tuple[Any, ...]]
+
+_Scalars = TypeVar("_Scalars", bound=tuple[jax.Array, ...])
+_Result = TypeVar("_Result")
 
 
-def applies(arrays: Sequence[Any]) -> bool:
+def applies(arrays: Sequence[object]) -> bool:
     """Whether the arrays lie on a mesh of several devices, outside `shard_map`."""
     meshes = {jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)}
     meshes = {mesh for mesh in meshes if not mesh.empty}
@@ -39,83 +54,103 @@ def across(axes: Axes, found_inf: jax.Array, norm: jax.Array) -> tuple[jax.Array
 
 
 def unscale(
-    kernel: Callable[..., Any], write: bool, grads: list[Any], add_to: list[Any] | None, scale: Any, add_scale: Any
-) -> Any:
-    """`kernel`, which takes the remaining arguments and returns `(results, found_inf, norm)`, on each shard."""
+    kernel: UnscaleKernel, writes: bool, grads: Arrays, add_to: Arrays | None, scale: jax.Array, add_scale: jax.Array
+) -> Unscaled:
+    """`kernel` on each shard. Unless it `writes`, it gives only the flag and the norm."""
 
-    def partition(mesh: Any, arguments: Any, _: Any) -> Any:
+    def partition(mesh: Mesh, arguments: Sequence[list[Proposed]], _: PyTree) -> Partitioning:
         splits = [split_of(mesh, x) for x in arguments[0]]
+        axes = [tuple(sorted(sum(split, ()), key=str)) for split in splits]
 
-        def on_each(grads: Any, add_to: Any, *scales: Any) -> Any:
-            results: dict[int, Any] = {}
-            verdicts, axes = [], [tuple(sorted(sum(split, ()), key=str)) for split in splits]
+        def on_each(grads: Arrays, add_to: Arrays | None, scale: jax.Array, add_scale: jax.Array) -> Unscaled:
+            results: dict[int, jax.Array] = {}
+            flags, norms = [], []
             for group in dict.fromkeys(axes):
                 members = [i for i in range(len(grads)) if axes[i] == group]
-                arrays, *verdict = kernel([grads[i] for i in members], add_to and [add_to[i] for i in members], *scales)
-                results.update(zip(members, arrays, strict=write))
-                verdicts.append(across(group, *verdict))
-            return [results[i] for i in sorted(results)], *portable.merge(jnp, *zip(*verdicts, strict=True))
+                addends = None if add_to is None else [add_to[i] for i in members]
+                arrays, found_inf, norm = kernel([grads[i] for i in members], addends, scale, add_scale)
+                results.update(zip(members, arrays, strict=writes))
+                found_inf, norm = across(group, found_inf, norm)
+                flags.append(found_inf)
+                norms.append(norm)
+            return [results[i] for i in sorted(results)], *portable.merge(jnp, flags, norms)
 
         shardings, whole = [NamedSharding(mesh, P(*split)) for split in splits], NamedSharding(mesh, P())
-        return mesh, on_each, (shardings * write, whole, whole), (shardings, add_to and shardings, whole, whole)
+        of_results, of_addends = shardings if writes else [], None if add_to is None else shardings
+        return mesh, on_each, (of_results, whole, whole), (shardings, of_addends, whole, whole)
 
     terms = [" ".join(f"g{i}_{axis}" for axis in range(x.ndim)) for i, x in enumerate(grads)]
-    rule = f"{', '.join([*terms, *terms * bool(add_to), '', ''])} -> {', '.join([*terms * write, '', ''])}"
-    return _call(kernel, partition, rule, grads, add_to, scale, add_scale)
+    inputs, outputs = terms if add_to is None else terms + terms, terms if writes else []
+    two_scalars = ["", ""]
+    return _call(
+        kernel, partition, einsum(inputs + two_scalars, outputs + two_scalars), grads, add_to, scale, add_scale
+    )
 
 
-def adam(kernel: Callable[..., Any], scalars: Any, grad: Any, state: tuple[Any, ...]) -> Any:
-    """`kernel(scalars, first, grad, state)` on each shard. `state` is the weight, two moments and their scales."""
+def optimizer_step(
+    kernel: Callable[[_Scalars, jax.Array, jax.Array, State], State], scalars: _Scalars, grad: jax.Array, state: State
+) -> State:
+    """`kernel(scalars, first, grad, state)` on each shard. Of the scalars, one may be a vector of settings."""
     leading = grad.ndim if state[-1] is None else state[-1].ndim - 1
 
-    def partition(mesh: Any, arguments: Any, _: Any) -> Any:
+    def partition(mesh: Mesh, arguments: Sequence[Sequence[Proposed]], _: PyTree) -> Partitioning:
         split = split_of(mesh, arguments[2][0])
         within = sum(split[leading:], ())
         whole_blocks = math.prod(grad.shape[leading:]) % (BLOCK * device_count(mesh, within)) == 0
         if within and not (whole_blocks and within == split[leading]):
             # The shards would cut through blocks that share a scale, so they become whole rows for the step.
-            split = [*split[:leading], *[()] * (grad.ndim - leading)]
-            split[0] += within * (grad.shape[0] % device_count(mesh, split[0] + within) == 0)
+            split = [axes if axis < leading else () for axis, axes in enumerate(split)]
+            if grad.shape[0] % device_count(mesh, split[0] + within) == 0:
+                split[0] += within
 
-        def on_each(scalars: Any, grad: Any, state: Any) -> Any:
+        def on_each(scalars: _Scalars, grad: jax.Array, state: State) -> State:
             return kernel(scalars, first_element(sum(split, ()), grad), grad, state)
 
         shardings = tuple(None if x is None else NamedSharding(mesh, P(*split[: x.ndim])) for x in arguments[2])
         whole = jax.tree.map(lambda _: NamedSharding(mesh, P()), arguments[0])
         return mesh, on_each, shardings, (whole, shardings[0], shardings)
 
+    def on_the_whole(scalars: _Scalars, grad: jax.Array, state: State) -> State:
+        return kernel(scalars, jnp.int32(0), grad, state)
+
     axes = [f"w{axis}" for axis in range(grad.ndim)]
-    terms = [" ".join(axes)] * 3 + [" ".join([*axes[:leading], "blocks"])] * 2 * (state[-1] is not None)
-    rule = f"{', '.join([*('settings' * x.ndim for x in scalars), terms[0], *terms])} -> {', '.join(terms)}"
-    return _call(lambda scalars, *rest: kernel(scalars, jnp.int32(0), *rest), partition, rule, scalars, grad, state)
+    values, scales = " ".join(axes), " ".join([*axes[:leading], "blocks"])
+    # Only values are coded as integers, so an array of floats beside codes holds scales.
+    is_coded = state[-1] is not None
+    terms = [values] + [scales if is_coded and x.dtype == jnp.float32 else values for x in state[1:] if x is not None]
+    shared = ["settings" if x.ndim else "" for x in scalars]
+    return _call(on_the_whole, partition, einsum([*shared, values, *terms], terms), scalars, grad, state)
 
 
-def first_element(axes: Axes, shard: Any) -> jax.Array:
+def einsum(inputs: Sequence[str], outputs: Sequence[str]) -> str:
+    return f"{', '.join(inputs)} -> {', '.join(outputs)}"
+
+
+def first_element(axes: Axes, shard: jax.Array) -> jax.Array:
     """The number of a shard's first value, counting shard by shard. Split along axis 0, that is its index."""
     index = jax.lax.axis_index(axes) if axes else jnp.int32(0)
     return (index.astype(jnp.uint32) * jnp.uint32(shard.size % 2**32)).astype(jnp.int32)
 
 
-def by_rule(whole: Callable[..., Any], partition: Callable[..., Any], rule: str) -> Callable[..., Any]:
+def by_rule(whole: Callable[..., _Result], partition: Callable[..., Partitioning], rule: str) -> Callable[..., _Result]:
     """`whole`, as XLA is to partition it.
 
     Args:
-        partition: Takes the mesh, the arguments and the results, with the shardings that XLA proposes. Returns the
-            mesh, the function for each shard, and the shardings of its results and of its arguments.
+        partition: Takes the mesh, the arguments and the results, with the shardings that XLA proposes.
         rule: The einsum along whose shared labels the shardings spread.
     """
 
-    def outside_any_mesh(*given: Any) -> Any:
-        mesh, on_each, *shardings = partition(*given)
+    def outside_any_mesh(*given: PyTree) -> Partitioning:
+        mesh, on_each, of_results, of_arguments = partition(*given)
 
-        def run(*shards: Any) -> Any:
+        def run(*shards: PyTree) -> PyTree:
             # XLA calls this while it compiles, perhaps under the user's `set_mesh`.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 return on_each(*shards)
 
-        return mesh, run, *shardings
+        return mesh, run, of_results, of_arguments
 
-    def infer(mesh: Any, arguments: Any, results: Any) -> Any:
+    def infer(mesh: Mesh, arguments: PyTree, results: PyTree) -> PyTree:
         return partition(mesh, arguments, results)[2]
 
     function = custom_partitioning(lambda *arrays: whole(*arrays))
@@ -123,17 +158,19 @@ def by_rule(whole: Callable[..., Any], partition: Callable[..., Any], rule: str)
     return function
 
 
-def _call(whole: Callable[..., Any], partition: Callable[..., Any], rule: str, *arguments: Any) -> Any:
+def _call(
+    whole: Callable[..., _Result], partition: Callable[..., Partitioning], rule: str, *arguments: PyTree
+) -> _Result:
     function = by_rule(whole, partition, rule)
     return jax.custom_batching.sequential_vmap(lambda *arrays: function(*arrays))(*arguments)
 
 
-def split_of(mesh: Any, x: Any) -> list[Axes]:
+def split_of(mesh: Mesh, x: Shaped) -> list[Axes]:
     """The mesh axes along each axis of `x`. An uneven split is dropped: XLA would pad it with anything."""
     spec = [*getattr(x.sharding, "spec", ()), *[None] * x.ndim]
     split = [() if axes is None else axes if isinstance(axes, tuple) else (axes,) for axes in spec[: x.ndim]]
     return [axes if size % device_count(mesh, axes) == 0 else () for axes, size in zip(split, x.shape, strict=True)]
 
 
-def device_count(mesh: Any, axes: Axes) -> int:
+def device_count(mesh: Mesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)

@@ -1,43 +1,43 @@
 """Partitions an FP8 product that runs in a kernel of ours. Operands travel as FP8, and partial sums are reduced."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from fpmix._ops.partitioned import Axes, by_rule, device_count, split_of
+from fpmix._ops.partitioned import Axes, Partitioning, Proposed, by_rule, device_count, einsum, split_of
 from fpmix._ops.primitive import Batch, Function, mapped
-from fpmix_kernels.formats import Block, QTensor, as_tile
+from fpmix_kernels.formats import Block, QTensor, tile_width
 
 # An array's axes are named as in an einsum: "m", "n", "k", one name for each `vmap`, and one for each row of scales.
 Labels = list[str]
+Kernel = Callable[[QTensor[jax.Array], QTensor[jax.Array]], jax.Array]
 _SQUARE = (128, 128)
 
 
 def multiply(
-    kernel: Callable[[QTensor, QTensor], jax.Array],
+    kernel: Kernel,
     blocks: tuple[Block, ...],
     follows_b: bool,
     batch: Batch,
-    *arrays: Any,
+    *arrays: jax.Array,
 ) -> list[jax.Array]:
     """`kernel` on each shard of the codes and scales of `a[..., M, K]`, then of `b[..., N, K]`."""
     a, a_scale, b, b_scale = arrays
     arrays = a, _by_row(a, a_scale, blocks[0]), b, _by_row(b, b_scale, blocks[1])
-    width = max(as_tile(block)[1] for block in blocks)
+    width = max(tile_width(block) for block in blocks)
     labels, result_labels = _labels(blocks, batch)
 
     def product(is_cut: list[bool]) -> Function:
-        def of_matrices(a: Any, a_scale: Any, b: Any, b_scale: Any) -> list[Any]:
+        def of_matrices(a: jax.Array, a_scale: jax.Array, b: jax.Array, b_scale: jax.Array) -> list[jax.Array]:
             return [kernel(_operand(a, a_scale, blocks[0], is_cut[0]), _operand(b, b_scale, blocks[1], is_cut[1]))]
 
         return mapped(of_matrices, batch)
 
-    def partition(mesh: Any, arguments: Any, results: Any) -> Any:
+    def partition(mesh: Mesh, arguments: Sequence[Proposed], results: Sequence[Proposed]) -> Partitioning:
         given = [dict(zip(names, split_of(mesh, x), strict=True)) for names, x in zip(labels, arguments, strict=True)]
         wanted = dict(zip(result_labels, split_of(mesh, results[0]), strict=True))
         summed = _shared_start(given[0]["k"], given[2]["k"])
@@ -47,14 +47,14 @@ def multiply(
         split = _share_out(summed, wanted, given)
         if width:
             split |= {
-                "a_tiles": summed if as_tile(blocks[0])[1] else (),
-                "b_tiles": summed if as_tile(blocks[1])[1] else (),
+                "a_tiles": summed if tile_width(blocks[0]) else (),
+                "b_tiles": summed if tile_width(blocks[1]) else (),
             }
         sizes = dict(zip(result_labels, results[0].shape, strict=True))
         scattered = {name: _scattered(mesh, sizes[name], split[name], wanted[name], summed) for name in result_labels}
         is_cut = [bool(split[name]) and sizes[name] % (128 * device_count(mesh, split[name])) > 0 for name in "mn"]
 
-        def on_each(*shards: Any) -> list[Any]:
+        def on_each(*shards: jax.Array) -> list[jax.Array]:
             (y,) = product(is_cut)(*shards)
             for axis, axes in enumerate(scattered.values()):
                 if axes:
@@ -69,8 +69,8 @@ def multiply(
     terms = [" ".join(names) for names in labels]
     if not follows_b:
         terms[2:] = [" ".join(f"own_{name}" if name in ("n", "k") else name for name in names) for names in labels[2:]]
-    rule = f"{', '.join(terms)} -> {' '.join(result_labels)}"
-    return by_rule(product([False, False]), partition, rule)(*arrays)
+    rule = einsum(terms, [" ".join(result_labels)])
+    return list(by_rule(product([False, False]), partition, rule)(*arrays))
 
 
 def _labels(blocks: tuple[Block, ...], batch: Batch) -> tuple[list[Labels], Labels]:
@@ -92,7 +92,7 @@ def _share_out(summed: Axes, wanted: dict[str, Axes], given: list[dict[str, Axes
     return split
 
 
-def _scattered(mesh: Any, size: int, split: Axes, wanted: Axes, summed: Axes) -> Axes:
+def _scattered(mesh: Mesh, size: int, split: Axes, wanted: Axes, summed: Axes) -> Axes:
     """The summed axes along which the result wants this dimension split. Each device needs only its part's sum."""
     axes = tuple(axis for axis in wanted if axis in summed)
     return axes if size % device_count(mesh, split + axes) == 0 else ()
@@ -103,12 +103,12 @@ def _shared_start(first: Axes, second: Axes) -> Axes:
     return tuple(axis for axis, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _by_row(data: Any, scale: Any, block: Block) -> Any:
+def _by_row(data: jax.Array, scale: jax.Array, block: Block) -> jax.Array:
     """A square's scale is repeated for each of its rows, since a shard may end at any."""
     return jnp.repeat(scale, 128, -2)[..., : data.shape[-2], :] if block == _SQUARE else scale
 
 
-def _operand(data: Any, scale: Any, block: Block, is_cut: bool) -> QTensor:
+def _operand(data: jax.Array, scale: jax.Array, block: Block, is_cut: bool) -> QTensor:
     if block != _SQUARE:
         return QTensor(data, scale, block)
     return QTensor(data, scale, (1, 128)) if is_cut else QTensor(data, scale[::128], block)

@@ -7,19 +7,18 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.extend.mlir import lower_with_sharding_in_types
+from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from fpmix._backends import lowering
-from fpmix._backends.native import Target
+from fpmix._backends.choice import Target
 from fpmix._ops.varying import varying_alike, varying_along, varying_axes
 
-Arrays = Sequence[Any]
+Arrays = Sequence[jax.Array]
 Function = Callable[..., Arrays]
 # For each `vmap` around an operation, outermost first: which of its arrays have that axis in front.
 Batch = tuple[tuple[bool, ...], ...]
@@ -29,10 +28,10 @@ class Operation(abc.ABC):
     """A function from arrays to a list of arrays. Each is a frozen dataclass, since JAX caches by its value."""
 
     @abc.abstractmethod
-    def portable(self, *arrays: Any) -> Arrays:
+    def portable(self, *arrays: jax.Array) -> Arrays:
         """The operation in `jax.numpy`, which gives it its derivative."""
 
-    def outline(self, *arrays: Any) -> Arrays:
+    def outline(self, *arrays: jax.Array) -> Arrays:
         """Arrays of the results' types. Their values are never computed."""
         return self.portable(*arrays)
 
@@ -44,7 +43,7 @@ class Operation(abc.ABC):
         """An operation that has at least the `used` results, and which of this one's it has."""
         return self, [True] * len(used)
 
-    def __call__(self, *arrays: Any) -> list[Any]:
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         return _primitive.bind(*arrays, operation=self, batch=())
 
 
@@ -60,19 +59,19 @@ _primitive.multiple_results = True
 
 
 @functools.partial(jax.jit, static_argnames=("operation", "batch"))
-def _jitted(*arrays: Any, operation: Operation, batch: Batch) -> list[Any]:
+def _jitted(*arrays: jax.Array, operation: Operation, batch: Batch) -> list[jax.Array]:
     return _primitive.bind(*arrays, operation=operation, batch=batch)
 
 
 @_primitive.def_impl
-def _run(*arrays: Any, operation: Operation, batch: Batch) -> list[Any]:
+def _run(*arrays: jax.Array, operation: Operation, batch: Batch) -> list[jax.Array]:
     with jax.disable_jit(False):
         return _jitted(*arrays, operation=operation, batch=batch)
 
 
 @_primitive.def_abstract_eval
-def _types(*avals: Any, operation: Operation, batch: Batch) -> list[Any]:
-    def outline(*arrays: Any) -> list[Any]:
+def _types(*avals: jax.core.ShapedArray, operation: Operation, batch: Batch) -> list[jax.core.AbstractValue]:
+    def outline(*arrays: jax.Array) -> list[jax.Array]:
         results = mapped(operation.outline, batch)(*varying_alike(*arrays))
         axes = frozenset().union(*map(varying_axes, arrays))
         return [varying_along(axes, x) for x in results]
@@ -80,17 +79,21 @@ def _types(*avals: Any, operation: Operation, batch: Batch) -> list[Any]:
     return [aval.update(weak_type=False) for aval in jax.make_jaxpr(outline)(*avals).out_avals]
 
 
-def _batched(arrays: Arrays, axes: Sequence[int | None], *, operation: Operation, batch: Batch) -> Any:
+def _batched(
+    arrays: Arrays, axes: Sequence[int | None], *, operation: Operation, batch: Batch
+) -> tuple[Arrays, list[int]]:
     arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
     results = _primitive.bind(*arrays, operation=operation, batch=(tuple(axis is not None for axis in axes), *batch))
     return results, [0] * len(results)
 
 
-def _differentiated(arrays: Arrays, tangents: Arrays, *, operation: Operation, batch: Batch) -> Any:
+def _differentiated(
+    arrays: Arrays, tangents: Arrays, *, operation: Operation, batch: Batch
+) -> tuple[Arrays, list[object]]:
     results = _primitive.bind(*arrays, operation=operation, batch=batch)
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    def of_moving(*values: Any) -> list[Any]:
+    def of_moving(*values: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(moving, values, strict=True))
         made = mapped(operation.portable, batch)(*varying_alike(*(replaced.get(i, x) for i, x in enumerate(arrays))))
         return [varying_along(varying_axes(result), x) for result, x in zip(results, made, strict=True)]
@@ -107,7 +110,7 @@ def _pruned(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.Jaxp
     return [True] * len(eqn.invars), eqn.replace(outvars=results, params={**eqn.params, "operation": operation})
 
 
-def _lowered(ctx: mlir.LoweringRuleContext, *values: Any, operation: Operation, batch: Batch) -> Any:
+def _lowered(ctx: mlir.LoweringRuleContext, *values: ir.Value, operation: Operation, batch: Batch) -> list[ir.Value]:
     target, module = lowering.target_of(ctx)
     # The types have been checked. Without their meshes, no kernel needs to know of explicit or manual axes.
     bare = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]  # type: ignore[attr-defined]

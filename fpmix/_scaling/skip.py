@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fpmix._backends import native
+from fpmix._backends import choice
 from fpmix._ops import partitioned
 from fpmix._trees import TreeT
 
@@ -34,4 +34,4 @@ def step_or_skip(skip: jax.Array, step: Callable[[TreeT], TreeT], skipped: Calla
 
 def _may_be_sharded_on_gpus() -> bool:
     """`in_shardings` shards arrays that show no mesh."""
-    return native.platform() == "cuda" and jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().manual_axes
+    return choice.platform() == "cuda" and jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().manual_axes

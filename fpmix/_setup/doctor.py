@@ -1,5 +1,6 @@
 """`python -m fpmix doctor`: versions, back ends and a self-test."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import platform
@@ -7,15 +8,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from fpmix_core.policy.recipe import RECIPES, Recipe, choice_for, spec_of
+from fpmix_core.policy.recipe import RECIPES, Recipe, choice_for, label_of, spec_of
 from fpmix_kernels import linear, selftest
+from fpmix_kernels.backends.entry import OPERATIONS, Work
 from fpmix_kernels.backends.native import library
-from fpmix_kernels.backends.selection import Choice, Work
-from fpmix_kernels.known_answers.case import Probe
+from fpmix_kernels.backends.selection import Choice
+from fpmix_kernels.known_answers.case import Harness
 
 
 class _Framework(NamedTuple):
-    probe: Probe
+    harness_for: Callable[[str], Harness]
+    """Takes a back end's name."""
     device: str
     choose: Callable[[Work], Choice]
 
@@ -62,20 +65,28 @@ def _cuda_kernels() -> str:
 def _frameworks() -> Iterator[tuple[str, _Framework]]:
     import jax
 
-    from fpmix._backends import native
-    from fpmix._ops import probe
+    from fpmix._backends import choice
 
     yield (
         "JAX",
-        _Framework(probe.probe(jax.local_devices()[0]), native.platform(), lambda work: native.choose(None, work)),
+        _Framework(
+            functools.partial(choice.harness_for, device=jax.local_devices()[0]),
+            choice.platform(),
+            functools.partial(choice.choose, None),
+        ),
     )
     if importlib.util.find_spec("torch"):
         # By name: fpmix itself does not depend on the torch front end.
-        torch, binding, probes = map(
-            importlib.import_module, ("torch", "fpmix_torch._backends.native", "fpmix_torch._ops.probe")
-        )
+        torch, in_torch = importlib.import_module("torch"), importlib.import_module("fpmix_torch._backends.choice")
         device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        yield "torch", _Framework(probes.probe(device), device.type, lambda work: binding.choose(None, device, work))
+        yield (
+            "torch",
+            _Framework(
+                functools.partial(in_torch.harness_for, device=device),
+                device.type,
+                functools.partial(in_torch.choose, None, device),
+            ),
+        )
 
 
 def _check(name: str, framework: _Framework) -> bool:
@@ -83,14 +94,14 @@ def _check(name: str, framework: _Framework) -> bool:
     _line(f"{name} back end", f"{choice.name} on {framework.device}: {choice.reason}")
     for recipe in RECIPES:
         if (other := choice_for(Recipe(recipe), framework.choose)).name != choice.name:
-            _line(f"  fp8:{recipe}", f"{other.name}: {other.reason}")
+            _line(f"  {label_of(recipe)}", f"{other.name}: {other.reason}")
 
     failures = []
     for work in _every_work():
         choice = framework.choose(work)
-        if choice.failed_trial:
+        if choice.failed_self_test:
             failures.append(choice.reason)
-        if fault := selftest.run(framework.probe, choice.name, work):
+        if fault := selftest.run(framework.harness_for(choice.name), work):
             failures.append(f"{choice.name}: {fault.reason}")
     _line(f"{name} self-test", f"FAILED: {'; '.join(dict.fromkeys(failures))}" if failures else "passed")
     return not failures
@@ -100,4 +111,5 @@ def _every_work() -> list[Work]:
     """Each kernel, each recipe's products, and a product with each type of result."""
     layers = [*((recipe, "bfloat16") for recipe in RECIPES), ("tensorwise", "float16")]
     products = [work for recipe, dtype in layers for work in linear.products(spec_of(Recipe(recipe)), dtype)]
-    return [*map(Work, ("unscale", "measure", "update_scale", "quantize", "adam")), *dict.fromkeys(products)]
+    others = [Work(operation) for operation in OPERATIONS if operation != "matmul_nt"]
+    return [*others, *dict.fromkeys(products)]

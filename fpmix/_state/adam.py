@@ -46,8 +46,8 @@ def initial(params: Any, level: levels.Level) -> AdamState:
             return Moments(None, None)
         formats.check_float(f"params{jax.tree_util.keystr(path)}", jnp.result_type(weight))
         m, v, *scales = moments.layout(jnp.shape(weight), levels.v_dtype(level, jnp.shape(weight)))
-        scales = [x and _scales_like(weight, x[0]) for x in scales]
-        return Moments(jnp.zeros_like(weight, m[1]), jnp.zeros_like(weight, v[1]), *scales)
+        zero_scales = [None if x is None else _scales_like(weight, x[0]) for x in scales]
+        return Moments(jnp.zeros_like(weight, m[1]), jnp.zeros_like(weight, v[1]), *zero_scales)
 
     keyed, structure = jax.tree.flatten_with_path(params)
     empty = AdamState(
@@ -81,10 +81,10 @@ def check_format(state: Any, level: levels.Level) -> None:
 
 def check_moments(path: Any, shape: tuple[int, ...], found: Moments, level: levels.Level) -> None:
     """Inside `shard_map` the shape is a shard's, so the state itself says whether it is coded."""
-    coded = found.v_scale is not None
-    expected = (
-        moments.layout(shape, level.v_dtype, found.v_scale.ndim - 1) if coded else moments.layout(shape, "float32")
-    )
+    if found.v_scale is None:
+        expected = moments.layout(shape, "float32")
+    else:
+        expected = moments.layout(shape, level.v_dtype, found.v_scale.ndim - 1)
     actual = tuple(None if x is None else (tuple(x.shape), x.dtype.name) for x in found)
     if actual != expected:
         raise ValueError(

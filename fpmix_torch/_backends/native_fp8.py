@@ -2,51 +2,65 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fpmix_kernels import abi, formats
-from fpmix_kernels.backends.native import library
-from fpmix_torch._backends import native
-from fpmix_torch._backends.native import TYPES
+from fpmix_kernels.backends.native import arguments, blas_scales, library
+from fpmix_torch._backends import operators
+from fpmix_torch._backends.operators import TYPES
 
 Tile = Sequence[int]
 
 
-def _described(data: Tensor, scale: Tensor, tile: Tile, blas_scale: Tensor | None = None) -> Any:
+def _described(
+    data: Tensor, scale: Tensor, tile: Tile, blas_scale: Tensor | None = None
+) -> "ctypes._Pointer[abi.QTensor]":
     """The caller keeps the tensors alive, and has made them contiguous."""
-    q = formats.QTensor(data, scale, formats.as_block_of_tile(tile))
+    q = formats.QTensor(data, scale, arguments.as_block(tile))
     laid_out = None if blas_scale is None else blas_scale.data_ptr()
-    return ctypes.pointer(formats.described(q, data.data_ptr(), scale.data_ptr(), laid_out))
+    return ctypes.pointer(arguments.described(q, data.data_ptr(), scale.data_ptr(), laid_out))
 
 
-def measure(tensors: Sequence[formats.QTensor], scale: Tensor) -> tuple[Tensor, Tensor]:
+def measure(tensors: Sequence[formats.QTensor[Tensor]], scale: Tensor) -> tuple[Tensor, Tensor]:
     """For contiguous tensors."""
-    table = (abi.QTensor * len(tensors))(*(_described(q.data, q.scale, formats.as_tile(q.block))[0] for q in tensors))
+    table = (abi.QTensor * len(tensors))(*(_described(q.data, q.scale, arguments.as_tile(q.block))[0] for q in tensors))
     found_inf, norm = scale.new_empty((), dtype=torch.bool), scale.new_empty(())
     scalars = (x.data_ptr() for x in (scale, found_inf, norm))
-    native.run("measure_fp8", scale.device, table, len(tensors), *scalars, workspace=abi.NORM_WORKSPACE)
+    operators.run("measure_fp8", scale.device, table, len(tensors), *scalars, workspace=abi.NORM_WORKSPACE)
     return found_inf, norm
 
 
 def _quantized(
-    x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: bool, transposed: bool, lays_out: bool = False
+    x: Tensor,
+    given: Tensor | None,
+    dtype: torch.dtype,
+    tile: Tile,
+    straight: bool,
+    transposed: bool,
+    lays_out: bool = False,
 ) -> list[Tensor]:
     """Room for the codes, the scales and, if it `lays_out`, cuBLASLt's scales: straight, transposed, or both."""
-    block, results = formats.as_block_of_tile(tile), []
-    for shape in ([x.shape] if straight else []) + ([formats.transposed_shape(x.shape)] if transposed else []):
+    block = arguments.as_block(tile)
+    results = []
+    for shape in formats.side_shapes(x.shape, straight, transposed):
         results.append(x.new_empty(shape, dtype=dtype))
         results.append(x.new_empty(formats.grid_shape(shape, block), dtype=torch.float32))
         if lays_out:
-            layout, kind = formats.blas_scale_layout(shape, block)
+            layout, kind = blas_scales.layout(shape, block)
             results.append(x.new_empty(layout, dtype=getattr(torch, kind)))
     return results
 
 
 def _quantize(
-    x: Tensor, given: Any, dtype: torch.dtype, tile: Tile, straight: bool, transposed: bool, lays_out: bool = False
+    x: Tensor,
+    given: Tensor | None,
+    dtype: torch.dtype,
+    tile: Tile,
+    straight: bool,
+    transposed: bool,
+    lays_out: bool = False,
 ) -> list[Tensor]:
     results = _quantized(x, given, dtype, tile, straight, transposed, lays_out)
     each = 3 if lays_out else 2
@@ -59,7 +73,7 @@ def _quantize(
         x, first, second = x.mT, second, first
     x, given = x.contiguous(), None if given is None else given.contiguous()
     scales = None if given is None else given.data_ptr()
-    native.run("quantize", x.device, x.data_ptr(), TYPES[x.dtype], scales, first, second)
+    operators.run("quantize", x.device, x.data_ptr(), TYPES[x.dtype], scales, first, second)
     return results
 
 
@@ -69,12 +83,12 @@ def _dequantized(data: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) ->
 
 def _dequantize(data: Tensor, scale: Tensor, tile: Tile, dtype: torch.dtype) -> Tensor:
     data, scale, out = data.contiguous(), scale.contiguous(), _dequantized(data, scale, tile, dtype)
-    native.run("dequantize", data.device, _described(data, scale, tile), out.data_ptr(), TYPES[dtype])
+    operators.run("dequantize", data.device, _described(data, scale, tile), out.data_ptr(), TYPES[dtype])
     return out
 
 
 def multiplied(
-    a: Tensor, a_scale: Tensor, a_tile: Tile, b: Tensor, b_scale: Tensor, b_tile: Tile, dtype: torch.dtype, *_: Any
+    a: Tensor, a_scale: Tensor, a_tile: Tile, b: Tensor, b_scale: Tensor, b_tile: Tile, dtype: torch.dtype, *_: object
 ) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
 
@@ -97,7 +111,7 @@ def _matmul_nt(
     operands = _described(a, a_scale, a_tile, a_blas_scale), _described(b, b_scale, b_tile, b_blas_scale)
     workspace = library.matmul_workspace(a.device.type, operands[0][0], operands[1][0], TYPES[dtype])
     flags = abi.FAST_ACCUMULATION if fast_accumulation else 0
-    native.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], flags, workspace=workspace)
+    operators.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], flags, workspace=workspace)
     return out
 
 
@@ -108,17 +122,17 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 # Exported programs name these operators, so an argument that is added needs a default.
-quantize = native.define(
+quantize = operators.define(
     "quantize(Tensor x, Tensor? given, ScalarType dtype, int[] tile, bool straight, bool transposed, "
     "bool lays_out=False) -> Tensor[]",
     _quantize,
     _quantized,
 )
-dequantize = native.define(
+dequantize = operators.define(
     "dequantize(Tensor data, Tensor scale, int[] tile, ScalarType dtype) -> Tensor", _dequantize, _dequantized
 )
 OPERANDS = "Tensor a, Tensor a_scale, int[] a_tile, Tensor b, Tensor b_scale, int[] b_tile, ScalarType dtype"
-matmul_nt = native.define(
+matmul_nt = operators.define(
     f"matmul_nt({OPERANDS}, bool fast_accumulation=False, Tensor? a_blas_scale=None, Tensor? b_blas_scale=None) "
     "-> Tensor",
     _matmul_nt,

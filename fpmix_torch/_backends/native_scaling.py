@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fpmix_kernels import abi
 from fpmix_kernels.backends.native import library
-from fpmix_torch._backends import layout, native
-from fpmix_torch._backends.native import TYPES
+from fpmix_torch._backends import layout, operators
+from fpmix_torch._backends.operators import TYPES
 
 Tensors = list[Tensor]
 
@@ -32,7 +32,7 @@ def _run(
         return None
     found_inf, norm = _scalars(scale)
     scalars = (x.data_ptr() for x in (scale, add_scale, found_inf, norm))
-    native.run("unscale", scale.device, address, len(grads), *scalars, workspace=abi.NORM_WORKSPACE)
+    operators.run("unscale", scale.device, address, len(grads), *scalars, workspace=abi.NORM_WORKSPACE)
     return found_inf, norm
 
 
@@ -80,20 +80,20 @@ def _unscale(grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor) 
 def _update_scale(scale: Tensor, counters: Tensor, found_inf: Tensor, *rule: float) -> tuple[Tensor, Tensor]:
     scale, counters = scale.clone(), counters.clone(memory_format=torch.contiguous_format)
     settings = ctypes.byref(abi.ScaleRule(*rule))
-    native.run("update_scale", scale.device, scale.data_ptr(), counters.data_ptr(), found_inf.data_ptr(), settings)
+    operators.run("update_scale", scale.device, scale.data_ptr(), counters.data_ptr(), found_inf.data_ptr(), settings)
     return scale, counters
 
 
 _INPUTS = "Tensor[] grads, Tensor scale, Tensor[] add_to, Tensor add_scale"
 
-unscale_ = native.define(
+unscale_ = operators.define(
     f"unscale_(Tensor(a!)[] out, {_INPUTS}) -> (Tensor, Tensor)",
     _unscale_,
     lambda out, grads, scale, *_: _scalars(scale),
 )
 UNSCALE = f"unscale({_INPUTS}) -> (Tensor[], Tensor, Tensor)"
-unscale = native.define(UNSCALE, _unscale, unscaled_like)
-update_scale = native.define(
+unscale = operators.define(UNSCALE, _unscale, unscaled_like)
+update_scale = operators.define(
     "update_scale(Tensor scale, Tensor counters, Tensor found_inf, float growth_factor, float backoff_factor, "
     "float min_scale, float max_scale, int growth_interval, int hysteresis, int dynamic) -> (Tensor, Tensor)",
     _update_scale,

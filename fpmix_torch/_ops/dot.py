@@ -1,6 +1,6 @@
 """The differentiable FP8 product, for torch."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from fpmix_core.policy.recipe import Recipe, as_recipe, spec_of
 from fpmix_kernels import contraction, linear
 from fpmix_torch._backends import namespace as xp
-from fpmix_torch._backends import native
+from fpmix_torch._compat.transforms import is_exporting, may_require_grad
 from fpmix_torch._ops.fp8 import Kernels, check_tensors
 
 
@@ -28,7 +28,13 @@ def dot_in(x: Tensor, w: Tensor, recipe: Recipe, dtype: torch.dtype | None, back
 
 
 def contract(
-    lhs: Tensor, rhs: Tensor, dimensions: Any, weight: int, recipe: Recipe, dtype: Any, backend: str | None = None
+    lhs: Tensor,
+    rhs: Tensor,
+    dimensions: contraction.Dimensions,
+    weight: int,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    backend: str | None = None,
 ) -> Tensor:
     """JAX's `dot_general` in FP8, where operand number `weight` is the weight."""
     kernels, spec = Kernels(backend, in_a_layer=True), spec_of(recipe)
@@ -41,8 +47,7 @@ def contract(
         if w.stride(0) < w.stride(1):
             # So that the gradient has the weight's layout.
             w, flipped = w.T, not flipped
-        # Under torch.compile, torch 2.11 takes `is_exporting()` itself to be true.
-        if torch.compiler._is_exporting_flag:
+        if is_exporting():
             cast = linear.cast_input(kernels, spec, x.detach(), wants_dw=False)
             y, _ = linear.forward(kernels, spec, cast, w.detach(), flipped, False, dtype)
             return _without_gradients(y, x, w)
@@ -52,7 +57,7 @@ def contract(
 
 
 def _wants_grad(x: Tensor) -> bool:
-    return torch.is_grad_enabled() and native.may_require_grad(x)
+    return torch.is_grad_enabled() and may_require_grad(x)
 
 
 class _Product(torch.autograd.Function):
@@ -61,7 +66,15 @@ class _Product(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, w: Tensor, kernels: Kernels, spec: Any, flipped: bool, wanted: Any, dtype: Any) -> Any:
+    def forward(
+        x: Tensor,
+        w: Tensor,
+        kernels: Kernels,
+        spec: linear.Spec,
+        flipped: bool,
+        wanted: tuple[bool, bool],
+        dtype: torch.dtype,
+    ) -> tuple[Tensor | None, ...]:
         wants_dx, wants_dw = wanted
         cast = linear.cast_input(kernels, spec, x, wants_dw)
         y, saved = linear.forward(kernels, spec, cast, w, flipped, wants_dx, dtype)
@@ -72,7 +85,7 @@ class _Product(torch.autograd.Function):
         return y, y.new_zeros(()), *linear.as_arrays(saved)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         x, w, ctx.kernels, ctx.spec, ctx.flipped, _, _ = inputs
         ctx.dtypes = x.dtype, w.dtype
         ctx.set_materialize_grads(False)
@@ -80,16 +93,16 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(*output[1:])
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, *_: Any) -> Any:
+    def backward(ctx: Any, dy: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
         if dy is None:
             return (None,) * 7
         anchor, *arrays = ctx.saved_tensors
-        saved = linear.from_arrays(ctx.spec, *arrays)
+        saved = linear.from_arrays(ctx.spec, arrays)
         with torch.no_grad():
-            grads = linear.backward(ctx.kernels, ctx.spec, saved, dy, ctx.flipped, ctx.dtypes)
+            dx, dw = linear.backward(ctx.kernels, ctx.spec, saved, dy, ctx.flipped, *ctx.dtypes)
         if torch.is_grad_enabled():
-            grads = tuple(None if g is None else _FirstOrderOnly.apply(g, anchor, dy) for g in grads)  # type: ignore[assignment]
-        return *grads, None, None, None, None, None
+            dx, dw = [None if grad is None else _FirstOrderOnly.apply(grad, anchor, dy) for grad in (dx, dw)]
+        return dx, dw, None, None, None, None, None
 
 
 @torch.library.custom_op("fpmix::without_gradients", mutates_args=())
@@ -98,7 +111,7 @@ def _without_gradients(y: Tensor, x: Tensor, w: Tensor) -> Tensor:
     return y.clone()
 
 
-def _refuse_backward(*_: Any) -> Any:
+def _refuse_backward(*_: object) -> NoReturn:
     raise RuntimeError("an exported FP8 product has no gradients. Train the wrapped model itself.")
 
 
@@ -116,11 +129,11 @@ class _FirstOrderOnly(torch.autograd.Function):
         return grad.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: object, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
+    def backward(ctx: object, *_: object) -> NoReturn:
         raise RuntimeError(
             "an FP8 product has only a first derivative. For a gradient penalty, give its layers a rule for bf16."
         )

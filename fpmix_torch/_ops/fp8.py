@@ -1,19 +1,20 @@
 """`quantize`, `dequantize` and `matmul_nt` for torch."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fpmix_kernels import formats
-from fpmix_kernels.backends.portable import fp8 as portable
-from fpmix_kernels.backends.selection import Work, product_of
-from fpmix_kernels.formats import FORMATS, Block, QTensor, as_tile
-from fpmix_torch._backends import namespace as xp
-from fpmix_torch._backends import native, native_fp8, pallas
+from fpmix_kernels.backends.entry import Work, cast_of, product_of
+from fpmix_kernels.backends.selection import for_a_layers_casts, is_all_fp8
+from fpmix_kernels.formats import Block, QTensor, Sides
+from fpmix_torch._backends import choice
+from fpmix_torch._backends.bindings.base import Binding, Measured
+from fpmix_torch._backends.bindings.portable import without_autocast
+from fpmix_torch._compat import pytree
 from fpmix_torch._ops import scaling
 
 pytree.register_pytree_node(
@@ -24,15 +25,29 @@ pytree.register_pytree_node(
 )
 
 
+@overload
 def quantize(
     x: Tensor,
     format: str,
     *,
     block: Block = None,
-    scale: Any = None,
+    scale: Tensor | float | None = None,
+    with_transpose: Literal[False] = False,
+    backend: str | None = None,
+) -> QTensor[Tensor]: ...
+@overload
+def quantize(
+    x: Tensor, format: str, *, block: Block = None, with_transpose: Literal[True], backend: str | None = None
+) -> tuple[QTensor[Tensor], QTensor[Tensor]]: ...
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    block: Block = None,
+    scale: Tensor | float | None = None,
     with_transpose: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> Sides[Tensor] | QTensor[Tensor] | None:
     """Casts `x` to FP8 with power-of-two scales, and returns a `QTensor`, detached from autograd.
 
     A tile that holds inf or NaN gets a NaN scale, so a non-finite value never turns finite.
@@ -53,7 +68,7 @@ def quantize(
     return pair if with_transpose else pair[0]
 
 
-def dequantize(q: QTensor, dtype: torch.dtype = torch.float32, *, backend: str | None = None) -> Tensor:
+def dequantize(q: QTensor[Tensor], dtype: torch.dtype = torch.float32, *, backend: str | None = None) -> Tensor:
     """`q.data * q.scale`, computed in float32 and rounded to `dtype`."""
     formats.check_qtensor("q", q)
     formats.check_float("dtype", dtype)
@@ -61,7 +76,9 @@ def dequantize(q: QTensor, dtype: torch.dtype = torch.float32, *, backend: str |
     return Kernels(backend).dequantize(q, dtype)
 
 
-def matmul_nt(a: QTensor, b: QTensor, *, dtype: torch.dtype = torch.float32, backend: str | None = None) -> Tensor:
+def matmul_nt(
+    a: QTensor[Tensor], b: QTensor[Tensor], *, dtype: torch.dtype = torch.float32, backend: str | None = None
+) -> Tensor:
     """`a[M, K] · b[N, K]ᵀ`, scaled and summed in float32, and rounded to `dtype`."""
     formats.check_matmul(a, b)
     formats.check_float("dtype", dtype)
@@ -69,19 +86,17 @@ def matmul_nt(a: QTensor, b: QTensor, *, dtype: torch.dtype = torch.float32, bac
     return Kernels(backend).matmul_nt(a, b, dtype)
 
 
-def measure(tensors: list[QTensor], scale: Any, backend: str | None = None) -> list[tuple[Tensor, Tensor]]:
+def measure(tensors: list[QTensor[Tensor]], scale: Tensor | float, backend: str | None = None) -> list[Measured]:
     """Overflow flags and norms that together cover `tensors / scale`."""
-    verdicts = []
+    parts = []
     for device in dict.fromkeys(q.data.device for q in tensors):
         here = [q for q in tensors if q.data.device == device]
-        if native.chosen(backend, device, Work("measure")) == "native":
-            verdicts.append(native_fp8.measure(here, scaling.as_scale("scale", scale, device)))
-        else:
-            verdicts += [scaling.measure([dequantize(q, backend=backend)], scale, backend) for q in here]
-    return verdicts
+        binding = choice.binding(backend, device, Work("measure"))
+        parts += binding.measure_fp8(here, scaling.as_scale("scale", scale, device))
+    return parts
 
 
-def check_tensors(**tensors: Any) -> None:
+def check_tensors(**tensors: Tensor) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
             raise TypeError(f"{name} must be a dense torch tensor, not {type(x).__name__}. Convert it first.")
@@ -90,7 +105,7 @@ def check_tensors(**tensors: Any) -> None:
         raise ValueError(f"{places}. Move them to one device.")
 
 
-def _check_if_known(scale: Any) -> None:
+def _check_if_known(scale: Tensor | float) -> None:
     """Reading a GPU's values would sync, and under vmap there are none. A bad scale then gives NaN."""
     with contextlib.suppress(RuntimeError):
         if not isinstance(scale, Tensor) or scale.is_cpu:
@@ -102,46 +117,33 @@ class Kernels(NamedTuple):
 
     requested: str | None
     in_a_layer: bool = False
-    """Whether the casts only feed the products. They then take the default back end if "pallas" is requested."""
+    """Whether the casts only feed the products."""
 
-    def _casts_natively(self, x: Tensor) -> bool:
-        requested = None if self.in_a_layer and self.requested == "pallas" else self.requested
-        return native.chosen(requested, x.device, Work("quantize")) == "native"
+    def _casts(self, x: Tensor, work: Work) -> Binding:
+        return choice.binding(for_a_layers_casts(self.requested) if self.in_a_layer else self.requested, x.device, work)
 
     def quantize(
         self, x: Tensor, format: str, block: Block, straight: bool, transposed: bool, scale: Tensor | None = None
-    ) -> tuple[Any, Any]:
-        if not (self._casts_natively(x) and (straight or transposed)):
-            return portable.quantize_sides(xp, x, format, block, scale, straight, transposed)
-        dtype = getattr(torch, FORMATS[format].dtype_name)
-        lays_out = self.in_a_layer and formats.has_scales_along_rows(block) and native.uses_blas(x.device)
-        flat = native_fp8.quantize(x, scale, dtype, as_tile(block), straight, transposed, lays_out)
-        each = 3 if lays_out else 2
-        sides = [
-            formats.operand(flat[i], flat[i + 1], block, flat[i + 2] if lays_out else None)
-            for i in range(0, len(flat), each)
-        ]
-        return sides[0] if straight else None, sides[-1] if transposed else None
+    ) -> Sides[Tensor]:
+        if not (straight or transposed):
+            return None, None
+        binding = self._casts(x, Work("quantize", (block,), (format,)))
+        return binding.quantize(x, format, block, scale, straight, transposed, self.in_a_layer)
 
-    def dequantize(self, q: QTensor, dtype: torch.dtype) -> Tensor:
-        if self._casts_natively(q.data):
-            return native_fp8.dequantize(q.data, q.scale, as_tile(q.block), dtype)
-        return portable.dequantize(xp, q, dtype)
+    def dequantize(self, q: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
+        return self._casts(q.data, cast_of(q)).dequantize(q, dtype)
 
-    def matmul_nt(self, a: QTensor, b: QTensor, dtype: torch.dtype, fast_accumulation: bool = False) -> Tensor:
-        name = native.chosen(self.requested, a.data.device, product_of(a, b, dtype, fast_accumulation))
-        operands = a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block)
-        if name == "native":
-            blas_scales = formats.blas_scale_of(a), formats.blas_scale_of(b)
-            return native_fp8.matmul_nt(*operands, dtype, fast_accumulation, *blas_scales)
-        if name == "pallas":
-            return pallas.matmul_nt(*operands, dtype)
-        if native.multiplies_bf16(a.data.device):
+    def matmul_nt(
+        self, a: QTensor[Tensor], b: QTensor[Tensor], dtype: torch.dtype, fast_accumulation: bool = False
+    ) -> Tensor:
+        work = product_of(a, b, dtype, fast_accumulation)
+        binding = choice.binding(self.requested, a.data.device, work)
+        if not binding.backend.is_opaque and _multiplies_bf16(a.data.device) and is_all_fp8(work):
+            # Where no kernel has the product, one may still have the casts.
             return self.bf16_matmul_nt(self.dequantize(a, torch.bfloat16), self.dequantize(b, torch.bfloat16), dtype)
-        with without_autocast(a.data):
-            return portable.matmul_nt(xp, a, b, dtype)
+        return binding.matmul_nt(a, b, dtype, fast_accumulation)
 
-    def input_gradient(self, dy: QTensor, w: QTensor, dtype: torch.dtype) -> Tensor:
+    def input_gradient(self, dy: QTensor[Tensor], w: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
         return self.matmul_nt(dy, w, dtype)
 
     def to_bf16(self, x: Tensor) -> Tensor:
@@ -150,10 +152,12 @@ class Kernels(NamedTuple):
 
     def bf16_matmul_nt(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         with without_autocast(a):
-            if native.multiplies_bf16(a.device):
+            if _multiplies_bf16(a.device):
                 return torch.mm(a, b.T, out_dtype=torch.float32).to(dtype)
             return (a.float() @ b.float().T).to(dtype)
 
 
-def without_autocast(like: Tensor) -> Any:
-    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
+@torch.compiler.assume_constant_result
+def _multiplies_bf16(device: torch.device) -> bool:
+    """Whether torch can sum a product of bfloat16 matrices in float32 there. GPUs before the A100 cannot."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

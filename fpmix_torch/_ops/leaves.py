@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from fpmix_torch._backends.native import TYPES
+from fpmix_torch._backends.operators import TYPES
+from fpmix_torch._compat import pytree
 from fpmix_torch._ops import shards
 
 
@@ -17,20 +17,23 @@ class Leaves:
     Of a DTensor it holds this rank's part, and `spreads` says who has the rest.
     """
 
-    def __init__(self, tree: Any, argument: str = "grads") -> None:
-        self.tree = tree = list(tree) if isinstance(tree, Iterator) else tree
+    def __init__(self, tree: object, argument: str = "grads") -> None:
+        # Any structure that torch's pytrees know.
+        self.tree: Any
+        self.tree = list(tree) if isinstance(tree, Iterator) else tree
         # The usual case, a list of ordinary gradients, skips all the work below.
         traced = torch.compiler.is_compiling()
-        self._simple = type(tree) is list and all(
+        self._simple = type(self.tree) is list and all(
             type(x) is Tensor and x.dtype in TYPES and x.layout is torch.strided and (traced or not x.is_neg())
-            for x in tree
+            for x in self.tree
         )
         if self._simple:
-            self.leaves = self.tensors = tree
-            self.positions: Sequence[int] = range(len(tree))
+            self.leaves: list[Any] = self.tree
+            self.tensors: list[Tensor] = self.tree
+            self.positions: Sequence[int] = range(len(self.tree))
             self.spreads: list[shards.Spread | None] = []
             return
-        self.leaves, self._structure = pytree.tree_flatten(tree)
+        self.leaves, self._structure = pytree.tree_flatten(self.tree)
         self.positions = [i for i, x in enumerate(self.leaves) if _is_gradient(x, f"{argument}[{i}]")]
         self.spreads = [shards.spread(self.leaves[i]) for i in self.positions]
         self._parts = [shards.local(self.leaves[i]) for i in self.positions]
@@ -59,7 +62,7 @@ class Leaves:
                 if source is not part:
                     part.copy_(source)
 
-    def matching(self, tree: Any, argument: str) -> "Leaves":
+    def matching(self, tree: object, argument: str) -> "Leaves":
         """The leaves of `add_to` or `out`, once they are known to fit these."""
         other = Leaves(tree, argument)
         if list(other.positions) != list(self.positions) or _keys(other.tree) != _keys(self.tree):
@@ -79,13 +82,13 @@ class Leaves:
         return other
 
 
-def _keys(tree: Any) -> Any:
+def _keys(tree: object) -> object:
     if isinstance(tree, dict):
         return [(key, _keys(value)) for key, value in tree.items()]
     return [_keys(x) for x in tree] if isinstance(tree, list | tuple) else None
 
 
-def _signature(leaf: Tensor, values: Tensor) -> tuple[Any, ...]:
+def _signature(leaf: Tensor, values: Tensor) -> tuple[object, ...]:
     return leaf.shape, leaf.device, leaf.is_complex(), values.dtype == torch.float64, shards.layout(leaf)
 
 
@@ -93,7 +96,7 @@ def _describe(x: Tensor) -> str:
     return f"{x.dtype} {tuple(x.shape)} on {x.device}"
 
 
-def _is_gradient(x: Any, name: str) -> bool:
+def _is_gradient(x: object, name: str) -> bool:
     if x is None:
         return False
     if not isinstance(x, Tensor):

@@ -1,25 +1,34 @@
 """`unscale`, `unscale_` and `update_scale` for torch."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from fpmix_kernels import scale_rule
+from fpmix_kernels.backends.entry import Work
 from fpmix_kernels.backends.portable import scaling as portable
-from fpmix_kernels.backends.selection import Work
-from fpmix_kernels.scale_rule import COUNTERS, STATE_DTYPES, ScalerState, ScaleRule
-from fpmix_torch._backends import layout, native, native_scaling, pallas
+from fpmix_kernels.scale_rule import STATE_DTYPES, ScalerState, ScaleRule
+from fpmix_torch._backends import choice, layout
 from fpmix_torch._backends import namespace as xp
+from fpmix_torch._backends.bindings.base import Binding, Measured, Tensors
+from fpmix_torch._compat.transforms import may_require_grad
 from fpmix_torch._ops.leaves import Leaves
+from fpmix_torch._ops.shards import Spread
 
-Tensors = list[Tensor]
+# A list or tree of gradients.
+_Tree = TypeVar("_Tree")
 
 
 def unscale(
-    grads: Any, scale: Any, *, add_to: Any = None, add_scale: Any = 1.0, backend: str | None = None
-) -> tuple[Any, Tensor, Tensor]:
+    grads: _Tree,
+    scale: Tensor | float,
+    *,
+    add_to: object = None,
+    add_scale: Tensor | float = 1.0,
+    backend: str | None = None,
+) -> tuple[_Tree, Tensor, Tensor]:
     """Computes `grads / scale + add_to / add_scale` over a whole list or tree, in one pass.
 
     Half-precision tensors come back as float32; `None` and integer tensors pass through.
@@ -28,31 +37,32 @@ def unscale(
         The new tensors, whether any of their values is non-finite, and their L2 norm.
     """
     leaves = Leaves(grads)
+    addends = _addends(leaves, add_to, add_scale)
     results = list(leaves.tensors)
 
-    def run(members: Any, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor) -> Any:
-        differentiated = torch.is_grad_enabled() and any(
-            map(native.may_require_grad, (*grads, *add_to, scale, add_scale))
-        )
+    def run(members: Sequence[int], scale: Tensor) -> Measured:
+        grads, add_to = _picked(leaves.tensors, members), _picked(addends, members)
+        other_scale = as_scale("add_scale", add_scale, scale.device)
+        differentiated = torch.is_grad_enabled() and any(map(may_require_grad, (*grads, *add_to, scale, other_scale)))
         obstacle = "it has no derivative; call it under torch.no_grad()" if differentiated else None
-        if (name := _chosen(backend, grads, scale, obstacle)) != "portable":
-            tensors, *verdict = (pallas if name == "pallas" else native_scaling).unscale(
-                grads, scale, add_to, add_scale
-            )
-        else:
-            tensors = portable.unscale(xp, grads, scale, add_to or None, add_scale)
-            verdict = list(portable.measure(xp, tensors, scale))
+        tensors, found_inf, norm = _binding(backend, grads, scale, obstacle).unscale(grads, scale, add_to, other_scale)
         for i, tensor in zip(members, tensors, strict=True):
             results[i] = tensor
-        return verdict
+        return found_inf, norm
 
-    found_inf, norm = _on_each_device(run, leaves, scale, add_to, add_scale)
+    found_inf, norm = _on_each_device(run, leaves, scale)
     return leaves.rebuild(results), found_inf, norm
 
 
 def unscale_(
-    grads: Any, scale: Any, *, add_to: Any = None, add_scale: Any = 1.0, out: Any = None, backend: str | None = None
-) -> tuple[Any, Tensor, Tensor]:
+    grads: _Tree,
+    scale: Tensor | float,
+    *,
+    add_to: object = None,
+    add_scale: Tensor | float = 1.0,
+    out: _Tree | None = None,
+    backend: str | None = None,
+) -> tuple[_Tree, Tensor, Tensor]:
     """`unscale` in place, or into the tensors of `out`. Returns those, the flag and the norm.
 
     What is written must be float32, or bfloat16, which is rounded: float16 would underflow. To
@@ -68,76 +78,54 @@ def unscale_(
             )
         if (out is not None or add_to is not None) and any(map(layout.is_expanded, targets.tensors)):
             raise ValueError("an expanded tensor cannot hold the result. Make it contiguous() first.")
+        addends = _addends(leaves, add_to, add_scale)
 
-        def run(members: Any, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor) -> Any:
-            written = grads if out is None else [targets.tensors[i] for i in members]
-            if (name := _chosen(backend, grads, scale)) == "native":
-                return native_scaling.unscale_(written, [] if out is None else grads, scale, add_to, add_scale)
-            if name == "pallas":
-                results = pallas.unscale(grads, scale, add_to, add_scale)[0]
-            else:
-                results = portable.unscale(xp, grads, scale, add_to or None, add_scale)
-            for target, result in zip(written, results, strict=True):
-                layout.write(target, result)
-            return portable.measure(xp, written, scale)
+        def run(members: Sequence[int], scale: Tensor) -> Measured:
+            grads, add_to = _picked(leaves.tensors, members), _picked(addends, members)
+            other_scale = as_scale("add_scale", add_scale, scale.device)
+            written = None if out is None else _picked(targets.tensors, members)
+            return _binding(backend, grads, scale).unscale_(grads, scale, add_to, other_scale, written)
 
-        found_inf, norm = _on_each_device(run, leaves, scale, add_to, add_scale)
+        found_inf, norm = _on_each_device(run, leaves, scale)
         targets.commit()
     return targets.tree, found_inf, norm
 
 
-def _chosen(backend: str | None, grads: Tensors, scale: Tensor, obstacle: str | None = None) -> str:
-    name = native.chosen(backend, scale.device, Work("unscale"), obstacle)
-    if name == "pallas" and any([g.dtype == torch.float64 for g in grads]):
-        native.chosen(backend, scale.device, Work("unscale"), "it takes no float64")
-    return name
-
-
-def measure(grads: Tensors, scale: Any = 1.0, backend: str | None = None) -> tuple[Tensor, Tensor]:
+def measure(grads: Tensors, scale: Tensor | float = 1.0, backend: str | None = None) -> Measured:
     """The flag and norm that `unscale` would give, for one read and no write."""
 
-    def run(members: Any, grads: Tensors, scale: Tensor, _: Any, one: Tensor) -> Any:
-        if native.chosen(backend, scale.device, Work("measure")) == "native":
-            return native_scaling.unscale_([], grads, scale, [], one)
-        # One at a time, so that the unscaled copies take little room.
-        return merge(
-            [
-                portable.measure(xp, portable.unscale(xp, part, scale, None, one), scale)
-                for part in [[g] for g in grads] or [[]]
-            ]
-        )
+    def run(members: Sequence[int], scale: Tensor) -> Measured:
+        return choice.binding(backend, scale.device, Work("measure")).measure(_picked(leaves.tensors, members), scale)
 
     with torch.no_grad():
-        return _on_each_device(run, Leaves(grads), scale, None, 1.0)
+        leaves = Leaves(grads)
+        return _on_each_device(run, leaves, scale)
 
 
-def merge(verdicts: list[Any]) -> tuple[Tensor, Tensor]:
+def merge(parts: Sequence[Measured]) -> Measured:
     """One flag and norm from several pairs of them, on the first pair's device."""
-    device = verdicts[0][0].device
-    return portable.merge(xp, [v[0].to(device) for v in verdicts], [v[1].to(device) for v in verdicts])
+    device = parts[0][0].device
+    return portable.merge(xp, [found_inf.to(device) for found_inf, _ in parts], [norm.to(device) for _, norm in parts])
 
 
-def update_scale(state: ScalerState, found_inf: Any, rule: ScaleRule, *, backend: str | None = None) -> ScalerState:
+def update_scale(
+    state: ScalerState, found_inf: Tensor | bool, rule: ScaleRule, *, backend: str | None = None
+) -> ScalerState:
     """The state after a step that was clean, or skipped if `found_inf`. `grad_norm` is kept."""
     arguments = scale_rule.kernel_arguments(rule)
     scale_rule.check_state(state)
     state = as_tensors(state, state.loss_scale.device if isinstance(state.loss_scale, Tensor) else "cpu")
     device = state.loss_scale.device
     found_inf = as_scalar("found_inf", found_inf, torch.bool, device)
-    if native.chosen(backend, device, Work("update_scale")) == "portable":
-        return portable.update_scale(xp, state, found_inf, **arguments)
-    counters = torch.stack([getattr(state, name) for name in COUNTERS])
-    scale, counters = native_scaling.update_scale(state.loss_scale, counters, found_inf, *arguments.values())
-    counted = dict(zip(COUNTERS, counters.unbind(), strict=True))
-    return scale_rule.replaced(state, loss_scale=scale, found_inf=found_inf, **counted)
+    return choice.binding(backend, device, Work("update_scale")).update_scale(state, found_inf, arguments)
 
 
-def as_tensors(state: ScalerState, device: Any) -> ScalerState:
+def as_tensors(state: ScalerState, device: torch.device | str) -> ScalerState:
     fields = zip(ScalerState._fields, state, STATE_DTYPES, strict=True)
     return ScalerState(*[as_scalar(name, x, getattr(torch, dtype), device) for name, x, dtype in fields])
 
 
-def as_scalar(name: str, value: Any, dtype: torch.dtype, device: Any) -> Tensor:
+def as_scalar(name: str, value: Tensor | float, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     if isinstance(value, int | float):
         return torch.full((), value, dtype=dtype, device=device)
     value = torch.as_tensor(value, dtype=dtype, device=device)
@@ -146,35 +134,48 @@ def as_scalar(name: str, value: Any, dtype: torch.dtype, device: Any) -> Tensor:
     return value.reshape(()) if value.ndim else value
 
 
-def as_scale(name: str, value: Any, device: torch.device) -> Tensor:
+def as_scale(name: str, value: Tensor | float, device: torch.device) -> Tensor:
     value = value if isinstance(value, Tensor) else scale_rule.as_divisor(name, value)
     return as_scalar(name, value, torch.float32, device)
 
 
+def _binding(backend: str | None, grads: Tensors, scale: Tensor, obstacle: str | None = None) -> Binding:
+    binding = choice.binding(backend, scale.device, Work("unscale"), obstacle)
+    # Asked in two steps, so that the usual back ends do not pay for a look at every gradient.
+    if not binding.backend.takes_float64 and any([grad.dtype == torch.float64 for grad in grads]):
+        return choice.binding(backend, scale.device, Work("unscale", dtype="float64"), obstacle)
+    return binding
+
+
+def _addends(leaves: Leaves, add_to: object, add_scale: Tensor | float) -> Tensors:
+    scale_rule.check_add_scale(add_to, add_scale)
+    return [] if add_to is None else leaves.matching(add_to, "add_to").tensors
+
+
+def _picked(tensors: Tensors, members: Sequence[int]) -> Tensors:
+    return tensors if len(tensors) in (0, len(members)) else [tensors[i] for i in members]
+
+
 def _on_each_device(
-    run: Callable[..., Any], leaves: Leaves, scale: Any, add_to: Any, add_scale: Any
-) -> tuple[Tensor, Tensor]:
-    """Calls `run(positions, grads, scale, add_to, add_scale)` per device, and merges what it returns.
+    run: Callable[[Sequence[int], Tensor], Measured], leaves: Leaves, scale: Tensor | float
+) -> Measured:
+    """Calls `run` with the positions of each device's gradients and the scale there, and merges what it returns.
 
     Where the gradients are shards, the merge takes in the other ranks.
     """
-    scale_rule.check_add_scale(add_to, add_scale)
     grads = leaves.tensors
-    addends = [] if add_to is None else leaves.matching(add_to, "add_to").tensors
-    groups: dict[Any, Any] = {}
-    if all([g.is_cpu for g in grads]) and not any(leaves.spreads):
+    if all([grad.is_cpu for grad in grads]) and not any(leaves.spreads):
         device = scale.device if not grads and isinstance(scale, Tensor) else torch.device("cpu")
-        groups[device, None] = range(len(grads))
-    else:
-        for i, grad in enumerate(grads):
-            groups.setdefault((grad.device, leaves.spreads[i] if leaves.spreads else None), []).append(i)
-    verdicts = []
+        return run(range(len(grads)), as_scale("scale", scale, device))
+
+    groups: dict[tuple[torch.device, Spread | None], list[int]] = {}
+    for i, grad in enumerate(grads):
+        groups.setdefault((grad.device, leaves.spreads[i] if leaves.spreads else None), []).append(i)
+    parts = []
     for (device, spread), members in groups.items():
-        scales = as_scale("scale", scale, device), as_scale("add_scale", add_scale, device)
-        chosen = [[xs[i] for i in members] if xs and len(groups) > 1 else xs for xs in (grads, addends)]
-        found_inf, norm = run(members, chosen[0], scales[0], chosen[1], scales[1])
+        found_inf, norm = run(members, as_scale("scale", scale, device))
         if spread is not None:
             flags, norms = spread.gathered(torch.stack([found_inf.float(), norm.detach()])).T
             found_inf, norm = portable.merge(xp, (flags != 0).unbind(), norms.unbind())
-        verdicts.append((found_inf, norm))
-    return merge(verdicts)
+        parts.append((found_inf, norm))
+    return merge(parts)

@@ -1,17 +1,26 @@
 """DTensors: a kernel runs on this rank's part, and the ranks then exchange what they found."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fpmix_torch._compat.subclasses import with_local_part
+
+# It is slow to import, and whoever has a DTensor has done so.
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DeviceMesh, DTensor, Placement
+
+_T = TypeVar("_T")
+
 
 class Spread(NamedTuple):
     """The ranks that hold different parts of a tensor."""
 
-    mesh: Any
+    mesh: "DeviceMesh"
     axes: tuple[int, ...]
 
     def gathered(self, values: Tensor) -> Tensor:
@@ -24,15 +33,15 @@ class Spread(NamedTuple):
         return rows.to(values.device)
 
 
-def is_distributed(x: Any) -> bool:
+def is_distributed(x: object) -> TypeGuard["DTensor"]:
     return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
-def local(x: Any) -> Any:
+def local(x: _T) -> _T | Tensor:
     return x.to_local() if is_distributed(x) else x
 
 
-def spread(x: Any) -> Spread | None:
+def spread(x: object) -> Spread | None:
     """`None` if this rank holds all of `x`."""
     if not is_distributed(x):
         return None
@@ -45,30 +54,31 @@ def spread(x: Any) -> Spread | None:
     return Spread(x.device_mesh, axes) if axes else None
 
 
-def layout(x: Any) -> Any:
+def layout(x: object) -> tuple["DeviceMesh", tuple["Placement", ...]] | None:
     return (x.device_mesh, x.placements) if is_distributed(x) else None
 
 
-def joined(part: Tensor, like: Any, shape: Any = None) -> Tensor:
+def joined(part: Tensor, like: object, shape: Sequence[int] | None = None) -> Tensor:
     """This rank's part as a tensor that is distributed as `like` is, and has its shape or this one."""
     if not is_distributed(like):
         return part
     outline = torch.empty(like.shape if shape is None else shape, device="meta")
-    from torch.distributed.tensor import DTensor
+    on_meta = like.from_local(
+        part.to("meta"), like.device_mesh, like.placements, shape=outline.shape, stride=outline.stride()
+    )
+    return with_local_part(on_meta, part)
 
-    # `from_local` would move an offloaded part to the mesh's device.
-    on_meta = DTensor.from_local(part.to("meta"), *layout(like), shape=outline.shape, stride=outline.stride())
-    return DTensor(part, on_meta._spec, requires_grad=part.requires_grad)
 
-
-def whole(x: Any) -> Tensor:
+def whole(x: Tensor) -> Tensor:
     if not is_distributed(x):
         return x
     # Neither gloo nor NCCL sends int16.
-    return x.to(x.device_mesh.device_type, torch.int32 if x.dtype == torch.int16 else x.dtype).full_tensor().to(x.dtype)
+    sendable = x.to(x.device_mesh.device_type, torch.int32 if x.dtype == torch.int16 else x.dtype)
+    assert is_distributed(sendable)
+    return sendable.full_tensor().to(x.dtype)
 
 
-def part_of(x: Tensor, like: Any) -> Tensor:
+def part_of(x: Tensor, like: object) -> Tensor:
     """The part of `x` that goes with this rank's part of `like`."""
     if layout(x) == layout(like):
         return local(x)
@@ -76,17 +86,22 @@ def part_of(x: Tensor, like: Any) -> Tensor:
         return whole(x)
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole(x), *layout(like), src_data_rank=None).to_local()
+    return distribute_tensor(whole(x), like.device_mesh, like.placements, src_data_rank=None).to_local()
 
 
-def first_element(x: Any) -> int:
+def first_element(x: "DTensor") -> int:
     """The number of this rank's first value, counting shard by shard. Split along axis 0, that is its index."""
     first, shape = 0, list(x.shape)
-    for axis, placement in enumerate(x.placements):
-        if not placement.is_replicate():
-            size = shape[placement.dim]
-            each = -(-size // x.device_mesh.size(axis))
-            shape[placement.dim] = before = min(each * x.device_mesh.get_local_rank(axis), size)
-            first += math.prod(shape)
-            shape[placement.dim] = min(each, size - before)
+    for mesh_axis, axis in split_axes(x).items():
+        size, ranks = shape[axis], x.device_mesh.size(mesh_axis)
+        each = (size + ranks - 1) // ranks
+        shape[axis] = before = min(each * x.device_mesh.get_local_rank(mesh_axis), size)
+        first += math.prod(shape)
+        shape[axis] = min(each, size - before)
     return first
+
+
+def split_axes(x: "DTensor") -> dict[int, int]:
+    """For each axis of the mesh that splits `x`, the axis of `x` that it splits."""
+    # Not every kind of shard is a `Shard`, but each has a `dim`.
+    return {i: getattr(placement, "dim") for i, placement in enumerate(x.placements) if not placement.is_replicate()}  # noqa: B009

@@ -42,7 +42,7 @@ def _layout(shape: tuple[int, ...], level: levels.Level) -> dict[str, Any]:
 def check_shards(weight: Any, level: levels.Level) -> None:
     """A block that shares a scale must lie on one rank."""
     if shards.is_distributed(weight) and levels.v_dtype(level, weight.shape) != "float32":
-        leading, axes = moments.leading_axes(weight.shape), {p.dim for p in weight.placements if not p.is_replicate()}
+        leading, axes = moments.leading_axes(weight.shape), set(shards.split_axes(weight).values())
         whole, part = (math.prod(x.shape[leading:]) for x in (weight, shards.local(weight)))
         if max(axes, default=0) > leading or (leading in axes and (not part or whole % part or part % moments.BLOCK)):
             raise ValueError(

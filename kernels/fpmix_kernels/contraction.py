@@ -2,39 +2,47 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+
+from fpmix_kernels.arrays import A, Namespace, Shaped
 
 Axes = Sequence[int]
+# As `jax.lax.dot_general` takes them: each operand's summed axes, then each one's batch axes.
+Dimensions = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
 
 
 def contract(
-    xp: Any, multiply: Callable[[Any, Any, bool], Any], lhs: Any, rhs: Any, dimensions: Any, weight: int
-) -> Any:
+    xp: Namespace[A], multiply: Callable[[A, A, bool], A], lhs: A, rhs: A, dimensions: Dimensions, weight: int
+) -> A:
     """`jax.lax.dot_general(lhs, rhs, dimensions)`, where operand number `weight` is the weight.
 
     `multiply(x, w, flipped)` gets `x[M, K]` and `w[K, N]`, or `w[N, K]` if flipped. With batch axes,
     both have one more axis in front.
     """
-    order = slice(None, None, 1 if weight else -1)
-    (x, w), (x_summed, w_summed), (x_batch, w_batch) = (pair[order] for pair in ((lhs, rhs), *dimensions))
+    summed, batch = dimensions
+    x, w = (lhs, rhs) if weight else (rhs, lhs)
+    x_batch, w_batch = batch[1 - weight], batch[weight]
     # In the weight's own order, which spares it a copy.
-    x_summed = [x_summed[i] for i in sorted(range(len(w_summed)), key=lambda i: w_summed[i])]
-    w_summed = sorted(w_summed)
-    x_free, w_free = _others(x, x_summed, x_batch), _others(w, w_summed, w_batch)
+    pairs = sorted(zip(summed[weight], summed[1 - weight], strict=True))
+    w_summed, x_summed = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    x_free, w_free = _free_axes(x, x_summed, x_batch), _free_axes(w, w_summed, w_batch)
     flipped = bool(w_summed and w_free) and w_summed[0] > w_free[-1]
 
     w_groups = (w_free, w_summed) if flipped else (w_summed, w_free)
     y = multiply(_grouped(xp, x, x_batch, x_free, x_summed), _grouped(xp, w, w_batch, *w_groups), flipped)
-    free = [x.shape[i] for i in x_free], [w.shape[i] for i in w_free]
-    first, second = free[order]
-    return (y if weight else y.mT).reshape([*(x.shape[i] for i in x_batch), *first, *second])
+    batch_sizes, x_sizes, w_sizes = _sizes(x, x_batch), _sizes(x, x_free), _sizes(w, w_free)
+    if weight:
+        return y.reshape(batch_sizes + x_sizes + w_sizes)
+    return y.mT.reshape(batch_sizes + w_sizes + x_sizes)
 
 
-def _others(x: Any, summed: Axes, batch: Axes) -> list[int]:
+def _free_axes(x: Shaped, summed: Axes, batch: Axes) -> list[int]:
     return [axis for axis in range(x.ndim) if axis not in summed and axis not in batch]
 
 
-def _grouped(xp: Any, x: Any, batch: Axes, rows: Axes, columns: Axes) -> Any:
+def _sizes(x: Shaped, axes: Axes) -> list[int]:
+    return [x.shape[axis] for axis in axes]
+
+
+def _grouped(xp: Namespace[A], x: A, batch: Axes, rows: Axes, columns: Axes) -> A:
     groups = (batch, rows, columns) if batch else (rows, columns)
-    shape = [math.prod([x.shape[axis] for axis in group]) for group in groups]
-    return xp.permute_dims(x, (*batch, *rows, *columns)).reshape(shape)
+    return xp.permute_dims(x, (*batch, *rows, *columns)).reshape([math.prod(_sizes(x, group)) for group in groups])

@@ -1,78 +1,101 @@
-"""The three FP8 products of a linear layer. Both frameworks run this, so both get the same bits."""
+"""The three narrow products of a linear layer. Both frameworks run this, so both get the same bits."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from fpmix_kernels.backends.selection import Work
-from fpmix_kernels.formats import Block, QTensor, blas_scale_of, check_float, operand
+from fpmix_kernels.arrays import A, Shaped
+from fpmix_kernels.backends.entry import Work
+from fpmix_kernels.formats import Block, Cast, QTensor, Sides, check_float
+from fpmix_kernels.formats.qtensor import blas_scale_of, operand
+
+# A framework's own dtype.
+D = TypeVar("D", contravariant=True)
 
 
 class Spec(NamedTuple):
-    """What a recipe comes to. Tiles lie along the contraction of whichever product they serve."""
+    """What a recipe comes to. An operand's tiles lie along the contraction of whichever product it serves."""
 
-    block: Block
-    weight_block: Block
-    grad_format: str
+    x: Cast
+    w: Cast
+    dy: Cast
     fp8_weight_grad: bool
     fast_accumulation: bool
 
+    @property
+    def block(self) -> Block:
+        return self.x.block
 
-class Kernels(Protocol):
-    """One framework's operations, on one back end."""
+    @property
+    def weight_block(self) -> Block:
+        return self.w.block
 
-    def quantize(self, x: Any, format: str, block: Block, straight: bool, transposed: bool) -> tuple[Any, Any]:
-        """The `QTensor` of `x` and that of its transpose, or `None` for one that is not wanted."""
+    @property
+    def grad_format(self) -> str:
+        return self.dy.format
 
-    def matmul_nt(self, a: QTensor, b: QTensor, dtype: Any, fast_accumulation: bool = False) -> Any: ...
 
-    def input_gradient(self, dy: QTensor, w: QTensor, dtype: Any) -> Any:
+class Kernels(Protocol[A, D]):
+    """One framework's operations, for arguments that have been checked."""
+
+    def quantize(self, x: A, format: str, block: Block, straight: bool, transposed: bool) -> Sides[A]: ...
+
+    def matmul_nt(self, a: QTensor[A], b: QTensor[A], dtype: D, fast_accumulation: bool = False) -> A: ...
+
+    def input_gradient(self, dy: QTensor[A], w: QTensor[A], dtype: D) -> A:
         """`matmul_nt`, for a framework that shards this product in its own way."""
 
-    def to_bf16(self, x: Any) -> Any: ...
+    def to_bf16(self, x: A) -> A: ...
 
-    def bf16_matmul_nt(self, a: Any, b: Any, dtype: Any) -> Any:
+    def bf16_matmul_nt(self, a: A, b: A, dtype: D) -> A:
         """Sums in float32."""
 
 
-class Saved(NamedTuple):
+class CastInput(NamedTuple, Generic[A]):
+    """A layer's input, as its products take it. Layers with one input can share both."""
+
+    for_forward: QTensor[A]
+    for_dw: QTensor[A] | A | None
+    """Transposed. It is bfloat16 if that product is, and `None` if the weight needs no gradient."""
+
+
+class Saved(NamedTuple, Generic[A]):
     """What backward needs; `None` if the gradient that needs it is not wanted."""
 
-    x: Any
+    x: QTensor[A] | A | None
     """[K, M], for the weight's gradient."""
-    w: Any
+    w: QTensor[A] | None
     """[K, N], for the input's."""
 
 
-def as_arrays(saved: Saved) -> list[Any]:
+def as_arrays(saved: Saved[A]) -> list[A | None]:
     """The codes and both kinds of scales of x, then of w. Those that are absent are `None`."""
-    return [
-        array
-        for q in saved
-        for array in ((q.data, q.scale, blas_scale_of(q)) if isinstance(q, QTensor) else (q, None, None))
-    ]
+    arrays: list[A | None] = []
+    for kept in (saved.x, saved.w):
+        arrays += [kept.data, kept.scale, blas_scale_of(kept)] if isinstance(kept, QTensor) else [kept, None, None]
+    return arrays
 
 
-def from_arrays(spec: Spec, *arrays: Any) -> Saved:
+def from_arrays(spec: Spec, arrays: Sequence[A | None]) -> Saved[A]:
     x, x_scale, x_blas_scale, w, w_scale, w_blas_scale = arrays
     return Saved(
-        x if x_scale is None else operand(x, x_scale, spec.block, x_blas_scale),
-        None if w is None else operand(w, w_scale, spec.weight_block, w_blas_scale),
+        x if x is None or x_scale is None else operand(x, x_scale, spec.x.block, x_blas_scale),
+        None if w is None or w_scale is None else operand(w, w_scale, spec.w.block, w_blas_scale),
     )
 
 
 def products(spec: Spec, dtype: str) -> list[Work]:
-    """The FP8 products of a layer whose input has this dtype: forward, then for each gradient."""
-    blocks = spec.block, spec.weight_block
-    works = [
-        Work("matmul_nt", blocks, ("e4m3", "e4m3"), dtype, spec.fast_accumulation),
-        Work("matmul_nt", blocks, (spec.grad_format, "e4m3"), dtype),
-    ]
+    """The narrow products of a layer whose input has this dtype: forward, then for each gradient."""
+
+    def product(a: Cast, b: Cast, dtype: str, fast_accumulation: bool = False) -> Work:
+        return Work("matmul_nt", (a.block, b.block), (a.format, b.format), dtype, fast_accumulation)
+
+    works = [product(spec.x, spec.w, dtype, spec.fast_accumulation), product(spec.dy, spec.w, dtype)]
     if spec.fp8_weight_grad:
-        works.append(Work("matmul_nt", (spec.block, spec.block), ("e4m3", spec.grad_format)))
+        works.append(product(spec.x, spec.dy, "float32"))
     return works
 
 
-def check(x: Any, w: Any) -> None:
+def check(x: Shaped, w: Shaped) -> None:
     check_float("x", x.dtype)
     check_float("w", w.dtype)
     if x.ndim < 1 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
@@ -82,35 +105,39 @@ def check(x: Any, w: Any) -> None:
         )
 
 
-def cast_input(kernels: Kernels, spec: Spec, x: Any, wants_dw: bool) -> tuple[QTensor, Any]:
-    """`x[M, K]` as forward takes it, and as the weight's gradient does. Products with one input can share both."""
-    xq, x_saved = kernels.quantize(x, "e4m3", spec.block, True, wants_dw and spec.fp8_weight_grad)
+def cast_input(kernels: Kernels[A, D], spec: Spec, x: A, wants_dw: bool) -> CastInput[A]:
+    """Of `x[M, K]`."""
+    xq, x_t = kernels.quantize(x, spec.x.format, spec.x.block, True, wants_dw and spec.fp8_weight_grad)
+    assert xq is not None
     if wants_dw and not spec.fp8_weight_grad:
-        x_saved = kernels.to_bf16(x).T
-    return xq, x_saved
+        return CastInput(xq, kernels.to_bf16(x).T)
+    return CastInput(xq, x_t)
 
 
 def forward(
-    kernels: Kernels, spec: Spec, cast: tuple[QTensor, Any], w: Any, flipped: bool, wants_dx: bool, dtype: Any
-) -> tuple[Any, Saved]:
-    """`x[M, K] · w[K, N]`, where `cast` is `cast_input(x)`. If `flipped`, `w` is stored as [N, K]."""
-    xq, x_saved = cast
+    kernels: Kernels[A, D], spec: Spec, x: CastInput[A], w: A, flipped: bool, wants_dx: bool, dtype: D
+) -> tuple[A, Saved[A]]:
+    """`x[M, K] · w[K, N]`. If `flipped`, `w` is stored as [N, K]."""
     if flipped:
-        wq, w_saved = kernels.quantize(w, "e4m3", spec.weight_block, True, wants_dx)
+        wq, w_saved = kernels.quantize(w, spec.w.format, spec.w.block, True, wants_dx)
     else:
-        w_saved, wq = kernels.quantize(w, "e4m3", spec.weight_block, wants_dx, True)
-    # Never in backward, whose sums run over all the tokens.
-    return kernels.matmul_nt(xq, wq, dtype, spec.fast_accumulation), Saved(x_saved, w_saved)
+        w_saved, wq = kernels.quantize(w, spec.w.format, spec.w.block, wants_dx, True)
+    assert wq is not None
+    # Only forward accumulates fast: the sums of backward run over all the tokens.
+    return kernels.matmul_nt(x.for_forward, wq, dtype, spec.fast_accumulation), Saved(x.for_dw, w_saved)
 
 
-def backward(kernels: Kernels, spec: Spec, saved: Saved, dy: Any, flipped: bool, dtypes: Any) -> tuple[Any, Any]:
-    """The gradients of `x` and `w`, in their `dtypes`."""
-    wants_dx, wants_dw = saved.w is not None, saved.x is not None
-    dyq, dy_t = kernels.quantize(dy, spec.grad_format, spec.block, wants_dx, wants_dw and spec.fp8_weight_grad)
-    dx = kernels.input_gradient(dyq, saved.w, dtypes[0]) if wants_dx else None
-    if not wants_dw:
+def backward(
+    kernels: Kernels[A, D], spec: Spec, saved: Saved[A], dy: A, flipped: bool, dx_dtype: D, dw_dtype: D
+) -> tuple[A | None, A | None]:
+    """The gradients of `x` and `w`."""
+    x, w = saved.x, saved.w
+    dyq, dy_t = kernels.quantize(dy, spec.dy.format, spec.dy.block, w is not None, isinstance(x, QTensor))
+    dx = None if dyq is None or w is None else kernels.input_gradient(dyq, w, dx_dtype)
+    if x is None:
         return dx, None
-    multiply: Callable[[Any, Any, Any], Any] = kernels.matmul_nt
-    if not spec.fp8_weight_grad:
-        multiply, dy_t = kernels.bf16_matmul_nt, kernels.to_bf16(dy).T
-    return dx, multiply(dy_t, saved.x, dtypes[1]) if flipped else multiply(saved.x, dy_t, dtypes[1])
+    if isinstance(x, QTensor):
+        assert dy_t is not None
+        return dx, kernels.matmul_nt(dy_t, x, dw_dtype) if flipped else kernels.matmul_nt(x, dy_t, dw_dtype)
+    wide = kernels.to_bf16(dy).T
+    return dx, kernels.bf16_matmul_nt(wide, x, dw_dtype) if flipped else kernels.bf16_matmul_nt(x, wide, dw_dtype)

@@ -1,87 +1,61 @@
 """How Adam's state is laid out: shared by both frameworks and every back end."""
 
-import functools
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+from fpmix_kernels.arrays import Shape
+from fpmix_kernels.formats.qtensor import QTensor, S
+from fpmix_kernels.gradient_check import GradientCheck  # noqa: F401
+from fpmix_kernels.state_blocks import BLOCK, LEAST_SIZE, as_rows, is_large, leading_axes, scale_shape  # noqa: F401
 
 FORMAT = 1
-BLOCK = 128
-# Smaller tensors, and vectors, would save next to nothing, and are often the sensitive ones.
-LEAST_SIZE = 4096
+# The one narrow format in which the step takes a gradient.
+GRADIENT_FORMAT = "e4m3"
+
+T = TypeVar("T")
 
 
-class Moments(NamedTuple):
-    """One parameter's. With float32 moments the scales are `None`; `include/fpmix/adam.h` defines the codes."""
+class Moments(NamedTuple, Generic[T]):
+    """One parameter's. With float32 moments the scales are `None`; `portable/adam.py` says what the codes mean."""
 
-    m: Any
-    v: Any
-    m_scale: Any = None
-    v_scale: Any = None
+    m: T
+    v: T
+    m_scale: T | None = None
+    v_scale: T | None = None
 
 
-class Hyperparameters(NamedTuple):
+class Hyperparameters(NamedTuple, Generic[T]):
     """In the order of the C ABI. A rate is 1 - beta."""
 
-    lr: Any
-    m_rate: Any
-    v_rate: Any
-    eps: Any
-    eps_root: Any
-    decay: Any
+    lr: T
+    m_rate: T
+    v_rate: T
+    eps: T
+    eps_root: T
+    decay: T
 
 
-class Item(NamedTuple):
+class Item(NamedTuple, Generic[S]):
     """One parameter's part in a step."""
 
-    weight: Any
-    grad: Any
-    """An array, or a `QTensor` in rows with tiles of (1, 128)."""
-    moments: Moments
-    settings: Any
+    weight: S
+    grad: S | QTensor[S]
+    """A `QTensor` is in rows, with tiles of (1, 128)."""
+    moments: Moments[S]
+    settings: S
     """A float32 array of `Hyperparameters`."""
-    steps_taken: Any
+    steps_taken: S
     flags: int
     number: int
     """The parameter's position, which seeds its rounding."""
-    first: Any = None
+    first: S | None = None
     """Of a shard, an int32 scalar: the number of its first value in the whole parameter."""
 
 
-class GradientCheck(NamedTuple):
-    """What is known of a step's gradients, which are to be divided by `scale` and multiplied by `factor`."""
-
-    scale: Any
-    factor: Any
-    found_inf: Any
-    norm: Any
-    """After `scale`, before `factor`."""
-
-
-def is_large(shape: Sequence[int]) -> bool:
-    return len(shape) > 1 and math.prod(shape) >= LEAST_SIZE
-
-
-def leading_axes(shape: Sequence[int]) -> int:
-    """How many axes count the rows. A row takes in the last axes until it fills a block, but never the first."""
-    count = len(shape) - 1
-    while count > 1 and math.prod(shape[count:]) < BLOCK:
-        count -= 1
-    return max(count, 0)
-
-
-@functools.lru_cache(maxsize=4096)
-def as_rows(shape: tuple[int, ...], scale_shape: tuple[int, ...] | None = None) -> tuple[int, int]:
-    """The rows and columns of a parameter. The shape of its scales decides, if it has any."""
-    count = leading_axes(shape) if scale_shape is None else len(scale_shape) - 1
-    return math.prod(shape[:count]), math.prod(shape[count:])
-
-
-def layout(shape: Sequence[int], v_dtype: str, leading: int | None = None) -> Moments:
+def layout(shape: Sequence[int], v_dtype: str, leading: int | None = None) -> Moments[tuple[Shape, str]]:
     """The shape and dtype name of each array, for moments whose v has this dtype."""
     shape = tuple(shape)
     if v_dtype == "float32":
         return Moments((shape, "float32"), (shape, "float32"))
-    leading = leading_axes(shape) if leading is None else leading
-    scales = (*shape[:leading], -(-math.prod(shape[leading:]) // BLOCK)), "float32"
+    scales = scale_shape(shape, leading), "float32"
     return Moments((shape, "int8"), (shape, v_dtype), scales, scales)

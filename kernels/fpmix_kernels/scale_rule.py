@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,7 +90,7 @@ class ScaleRule:
             )
 
 
-def from_keywords(keywords: dict[str, Any]) -> ScaleRule:
+def from_keywords(keywords: Mapping[str, Any]) -> ScaleRule:
     """The rule that a scaler's `**rule` describes."""
     fields = [field.name for field in dataclasses.fields(ScaleRule)]
     if unknown := [name for name in keywords if name not in fields]:
@@ -102,7 +103,7 @@ def initial_state(rule: ScaleRule) -> ScalerState:
     return ScalerState(as_scale("init_scale", rule.init_scale), 0, rule.hysteresis, False, 0.0, 0, 0)
 
 
-def replaced(state: ScalerState, **fields: Any) -> ScalerState:
+def replaced(state: ScalerState, **fields: object) -> ScalerState:
     """`state._replace(**fields)`, whose result torch 2.11 cannot carry out of a compiled function."""
     return ScalerState(**(dict(zip(ScalerState._fields, state, strict=True)) | fields))
 
@@ -122,24 +123,24 @@ def kernel_arguments(rule: ScaleRule) -> dict[str, Any]:
     }
 
 
-def as_number(name: str, value: Any) -> float:
+def as_number(name: str, value: object) -> float:
     """A setting as a Python float. Scalars of NumPy, JAX and torch serve too."""
     if not isinstance(value, str | bytes | bool):
         try:
-            return float(value)
+            return float(value)  # type: ignore[arg-type]
         except (TypeError, ValueError, RuntimeError, OverflowError):
             pass
     raise TypeError(f"{name} must be a plain number that is known before tracing, not {value!r}.")
 
 
-def as_count(name: str, value: Any, least: int) -> int:
+def as_count(name: str, value: object, least: int) -> int:
     number = as_number(name, value)
     if not (least <= number <= LARGEST_COUNT and number.is_integer()):
         raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, not {value!r}.")
     return int(number)
 
 
-def as_scale(name: str, value: Any) -> float:
+def as_scale(name: str, value: object) -> float:
     """A loss scale as a scaler holds it: a float32 value, at most 2**126."""
     number = as_number(name, value)
     if not SMALLEST_SCALE <= number < math.inf:
@@ -147,7 +148,7 @@ def as_scale(name: str, value: Any) -> float:
     return _within_range(number)
 
 
-def as_divisor(name: str, value: Any) -> float:
+def as_divisor(name: str, value: object) -> float:
     """The plain number that gradients are to be unscaled by. Capping it would change them."""
     number = as_number(name, value)
     if not SMALLEST_SCALE <= number <= LARGEST_SCALE:
@@ -155,17 +156,17 @@ def as_divisor(name: str, value: Any) -> float:
     return number
 
 
-def check_add_scale(add_to: Any, add_scale: Any) -> None:
+def check_add_scale(add_to: object, add_scale: object) -> None:
     if add_to is None and not (isinstance(add_scale, int | float) and add_scale == 1):
         raise ValueError("add_scale is the scale of add_to, which is missing. Pass both or neither.")
 
 
-def check_state(state: Any) -> None:
+def check_state(state: object) -> None:
     if not isinstance(state, ScalerState):
         raise TypeError(f"state must be a ScalerState, not {type(state).__name__}.")
 
 
-def as_max_norm(value: Any) -> float:
+def as_max_norm(value: object) -> float:
     number = as_number("max_norm", value)
     if not number > 0:
         raise ValueError(f"max_norm must be above 0, such as 1.0, not {number}.")

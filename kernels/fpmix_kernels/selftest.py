@@ -1,14 +1,16 @@
-"""Checks a back end against known answers, before its first use on an accelerator."""
+"""Checks a back end against known answers, before its first use on an accelerator.
 
-import threading
+It is handed that back end's own kernels, and knows nothing of the operations that choose among back ends.
+"""
+
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from fpmix_kernels.backends.selection import Obstacle, Work
+from fpmix_kernels.backends.entry import Backend, Obstacle, Work
 from fpmix_kernels.known_answers import adam, casts, product, scaling
-from fpmix_kernels.known_answers.case import Arrays, Case, Probe
+from fpmix_kernels.known_answers.case import Arrays, Case, Harness
 
 _CASES = {
     "unscale": scaling.unscale_cases,
@@ -21,32 +23,28 @@ _CASES = {
 _UNSUPPORTED = "cuBLASLt has no FP8 product"
 
 _findings: dict[Hashable, Obstacle | None] = {}
-_testing = threading.local()
 
 
-def is_due(device: Hashable, backend: str, work: Work) -> bool:
-    return not getattr(_testing, "now", False) and (device, backend, work) not in _findings
+def is_due(device: Hashable, backend: Backend, work: Work) -> bool:
+    return (device, backend.name, work) not in _findings
 
 
-def trial(device: Hashable, make_probe: Callable[[], Probe], backend: str, work: Work) -> Obstacle | None:
-    """What keeps `backend` from this work on this device, if anything. Each test runs once."""
+def run_once(device: Hashable, make_harness: Callable[[], Harness], backend: Backend, work: Work) -> Obstacle | None:
+    """What keeps `backend` from this work on this device, if anything. The answer is remembered."""
     if is_due(device, backend, work):
         # A new thread is outside the caller's traces, modes and meshes.
         with ThreadPoolExecutor(1) as pool:
-            _findings[device, backend, work] = pool.submit(lambda: run(make_probe(), backend, work)).result()
-    return _findings.get((device, backend, work))
+            _findings[device, backend.name, work] = pool.submit(lambda: run(make_harness(), work)).result()
+    return _findings[device, backend.name, work]
 
 
-def run(probe: Probe, backend: str, work: Work) -> Obstacle | None:
-    """`trial`, on this thread, and whether or not it has run before."""
-    cases = cases_for(probe, backend, work)
-    _testing.now = True
+def run(harness: Harness, work: Work) -> Obstacle | None:
+    """The test, on this thread, and whether or not it has run before."""
+    cases = cases_for(harness, work)
     try:
-        results = probe.run(cases)
+        results = harness.run(cases)
     except Exception as error:  # Whatever a driver, a compiler or a library raises means the same here.
         return _obstacle_of(error, work)
-    finally:
-        _testing.now = False
     for case, outputs in zip(cases, results, strict=True):
         if name := wrong_output(case, outputs):
             reason = f"its {work.operation} gives wrong results in the self-test ({name}, for {case.name})"
@@ -54,10 +52,10 @@ def run(probe: Probe, backend: str, work: Work) -> Obstacle | None:
     return None
 
 
-def cases_for(probe: Probe, backend: str, work: Work) -> list[Case]:
+def cases_for(harness: Harness, work: Work) -> list[Case]:
     # Overflows and NaNs are among the cases.
     with np.errstate(all="ignore"):
-        return list(_CASES[work.operation](probe, work, backend))
+        return list(_CASES[work.operation](harness, work))
 
 
 def wrong_output(case: Case, outputs: Arrays) -> str | None:

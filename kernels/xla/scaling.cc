@@ -1,4 +1,4 @@
-// XLA FFI handlers for loss scaling.
+// XLA FFI handler for unscaling.
 #include <vector>
 
 #include "buffers.h"
@@ -8,7 +8,6 @@ namespace {
 
 using Scalar = ffi::BufferR0<ffi::F32>;
 using Flag = ffi::BufferR0<ffi::PRED>;
-using Counters = ffi::BufferR1<ffi::S32>;
 
 // `inputs` holds `count` gradients, then as many addends or none. `outputs` holds as many or none.
 ffi::Error unscale(Site site, Workspace workspace, int64_t count, Scalar scale, Scalar add_scale,
@@ -51,36 +50,11 @@ ffi::Error unscale(Site site, Workspace workspace, int64_t count, Scalar scale, 
                               static_cast<uint8_t*>(found_inf->untyped_data()), norm->typed_data(), &context));
 }
 
-ffi::Error update_scale(Site site, Workspace workspace, double growth_factor,
-                        double backoff_factor, double min_scale, double max_scale,
-                        int64_t growth_interval, int64_t hysteresis, int64_t dynamic, Scalar scale,
-                        Counters counters, Flag found_inf, ffi::Result<Scalar> new_scale,
-                        ffi::Result<Counters> new_counters) {
-  if (counters.element_count() != FPMIX_COUNTERS || new_counters->element_count() != FPMIX_COUNTERS) {
-    return status("update_scale: wrong number of counters");
-  }
-  const fpmix_scale_rule rule{growth_factor, backoff_factor, min_scale, max_scale,
-                              growth_interval, hysteresis, dynamic};
-  Buffers buffers;
-  buffers.read(found_inf), buffers.update(scale, *new_scale), buffers.update(counters, *new_counters);
-  const fpmix_context context = site.context(workspace);
-  if (fpmix_error error = buffers.prepare(context)) return status(error);
-  return status(fpmix_update_scale(new_scale->typed_data(), new_counters->typed_data(),
-                                   static_cast<const uint8_t*>(found_inf.untyped_data()), &rule, &context));
-}
-
 }  // namespace
 
 FPMIX_XLA_HANDLER(fpmix_xla_unscale, unscale,
                   bind().Attr<int64_t>("count")
                       .Arg<Scalar>().Arg<Scalar>().RemainingArgs()
                       .Ret<Flag>().Ret<Scalar>().RemainingRets());
-
-FPMIX_XLA_HANDLER(fpmix_xla_update_scale, update_scale,
-                  bind().Attr<double>("growth_factor").Attr<double>("backoff_factor")
-                      .Attr<double>("min_scale").Attr<double>("max_scale")
-                      .Attr<int64_t>("growth_interval").Attr<int64_t>("hysteresis").Attr<int64_t>("dynamic")
-                      .Arg<Scalar>().Arg<Counters>().Arg<Flag>()
-                      .Ret<Scalar>().Ret<Counters>());
 
 }  // namespace fpmix

@@ -9,24 +9,27 @@ import pytest
 import torch
 
 import fpmix_torch
-from fpmix._ops import probe as jax_probe
+from fpmix._backends import choice as in_jax
 from fpmix._setup import doctor
 from fpmix.config import Recipe, ScalerState
 from fpmix_core.policy.explanation import Explanation, Product
 from fpmix_core.policy.recipe import RECIPES, spec_of
 from fpmix_kernels import linear, selftest
 from fpmix_kernels.backends import selection
+from fpmix_kernels.backends.entry import Work
 from fpmix_kernels.backends.native import library
-from fpmix_kernels.backends.portable import fp8 as portable_fp8
-from fpmix_kernels.backends.portable import rounding
+from fpmix_kernels.backends.portable import quantization, rounding
 from fpmix_kernels.backends.portable import scaling as portable_scaling
-from fpmix_kernels.backends.selection import Work
+from fpmix_kernels.backends.table import NATIVE
 from fpmix_kernels.formats import QTensor
 from fpmix_kernels.known_answers import product as product_cases
-from fpmix_torch._ops import probe as torch_probe
-from fpmix_torch._ops.fp8 import Kernels
+from fpmix_torch._backends import choice as in_torch
+from fpmix_torch._backends.bindings.native import Native
 
-PROBES = {"jax": lambda: jax_probe.probe(jax.devices()[0]), "torch": lambda: torch_probe.probe(torch.device("cpu"))}
+HARNESSES = {
+    "jax": lambda backend="native": in_jax.harness_for(backend, jax.devices()[0]),
+    "torch": lambda backend="native": in_torch.harness_for(backend, torch.device("cpu")),
+}
 WORKS = [
     *map(Work, ("unscale", "measure", "update_scale", "quantize", "adam")),
     *dict.fromkeys(work for name in RECIPES for work in linear.products(spec_of(Recipe(name)), "bfloat16")),
@@ -35,13 +38,13 @@ WORKS = [
 KERNELS = WORKS[:6]
 
 
-@pytest.fixture(params=PROBES)
+@pytest.fixture(params=HARNESSES)
 def choose(request, emulated, monkeypatch):
     """Chooses as for a GPU that has not been tried yet."""
     monkeypatch.delenv("FPMIX_BACKEND")
     selection._warn_once.cache_clear()
-    trial = functools.partial(selftest.trial, object(), PROBES[request.param])
-    return lambda work, requested=None: selection.choose(requested, "cuda", work, trial=trial)
+    self_test = functools.partial(selftest.run_once, object(), HARNESSES[request.param])
+    return lambda work, requested=None: selection.choose(requested, "cuda", work, self_test=self_test)
 
 
 def test_good_kernels_pass_even_from_inside_a_trace(choose):
@@ -107,9 +110,9 @@ OUTPUTS = {
 
 @pytest.mark.parametrize("work", KERNELS, ids=lambda work: work.operation)
 def test_one_wrong_value_in_any_output_of_any_call_is_caught(work):
-    probe, broken = PROBES["torch"](), set()
-    cases = selftest.cases_for(probe, "native", work)
-    for case, outputs in zip(cases, probe.run(cases), strict=True):
+    harness, broken = HARNESSES["torch"](), set()
+    cases = selftest.cases_for(harness, work)
+    for case, outputs in zip(cases, harness.run(cases), strict=True):
         with np.errstate(all="ignore"):
             answers = dict(case.answers(outputs))
         for name, output in outputs.items():
@@ -148,9 +151,9 @@ def with_nan_as_zero(a, b):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_usual_faults_of_a_product_are_caught_at_the_loosest_tolerance(recipe, monkeypatch):
     monkeypatch.setattr(product_cases, "_ERROR", product_cases._FAST_ERROR)
-    work, probe = linear.products(spec_of(Recipe(recipe)), "bfloat16")[0], PROBES["torch"]()
-    assert selftest.run(probe, "native", work) is None
-    multiply = Kernels.matmul_nt
+    work, harness = linear.products(spec_of(Recipe(recipe)), "bfloat16")[0], HARNESSES["torch"]()
+    assert selftest.run(harness, work) is None
+    multiply = Native.matmul_nt
     for fault in (
         without_the_last_term,
         without_the_tail_of_a_long_sum,
@@ -159,16 +162,16 @@ def test_the_usual_faults_of_a_product_are_caught_at_the_loosest_tolerance(recip
         with_the_scales_of_b_out_of_order,
         with_nan_as_zero,
     ):
-        monkeypatch.setattr(Kernels, "matmul_nt", lambda self, a, b, *more, f=fault: multiply(self, *f(a, b), *more))
-        assert "wrong results" in selftest.run(probe, "native", work).reason, fault.__name__
+        monkeypatch.setattr(Native, "matmul_nt", lambda self, a, b, *more, f=fault: multiply(self, *f(a, b), *more))
+        assert "wrong results" in selftest.run(harness, work).reason, fault.__name__
 
 
 @pytest.mark.parametrize(("fast", "passes"), [(False, False), (True, True)])
 def test_only_fast_accumulation_may_be_coarse(fast, passes):
-    probe = PROBES["torch"]()
-    coarse = probe._replace(product=lambda *arguments: [x * 1.0028 for x in probe.product(*arguments)])
+    harness = HARNESSES["torch"]()
+    coarse = harness._replace(product=lambda *arguments: [x * 1.0028 for x in harness.product(*arguments)])
     work = Work("matmul_nt", (None, None), ("e4m3", "e4m3"), "float32", fast)
-    assert (selftest.run(coarse, "native", work) is None) == passes
+    assert (selftest.run(coarse, work) is None) == passes
 
 
 @pytest.mark.parametrize(
@@ -182,7 +185,7 @@ def test_only_fast_accumulation_may_be_coarse(fast, passes):
 def test_an_adam_whose_rounding_is_biased_is_caught(function, faulty, output, monkeypatch):
     """Each value is still one of its two neighbours, but small updates would no longer add up."""
     monkeypatch.setattr(rounding, function, faulty)
-    assert f"({output} " in selftest.run(PROBES["torch"](), "portable", Work("adam")).reason
+    assert f"({output} " in selftest.run(HARNESSES["torch"]("portable"), Work("adam")).reason
 
 
 @pytest.mark.parametrize(
@@ -198,7 +201,7 @@ def test_every_error_but_a_missing_product_is_a_fault(message, is_fault):
     def fail(*_):
         raise RuntimeError(message)
 
-    obstacle = selftest.run(PROBES["torch"]()._replace(product=fail), "native", KERNELS[-1])
+    obstacle = selftest.run(HARNESSES["torch"]()._replace(product=fail), KERNELS[-1])
     assert obstacle.is_fault == is_fault and "\n" not in obstacle.reason
 
 
@@ -229,10 +232,12 @@ def test_in_jax_each_kernel_costs_one_compilation_whatever_is_set():
             jax.config.update(flag, value)
         jax.monitoring.register_event_duration_secs_listener(count)
         undo.callback(jax.monitoring.unregister_event_duration_listener, count)
-        assert [selftest.trial(object(), PROBES["jax"], "native", work) for work in KERNELS] == [None] * len(KERNELS)
+        assert [selftest.run_once(object(), HARNESSES["jax"], NATIVE, work) for work in KERNELS] == [None] * len(
+            KERNELS
+        )
         assert len(compilations) == len(KERNELS)
         # As doctor calls it, on the thread that has the mesh.
-        assert selftest.run(PROBES["jax"](), "native", Work("unscale")) is None
+        assert selftest.run(HARNESSES["jax"](), Work("unscale")) is None
         assert jax.config.jax_debug_nans and jax.sharding.get_mesh() == mesh
 
 
@@ -249,7 +254,7 @@ def test_torchs_global_modes_do_not_fail_a_good_kernel(name, dtype):
             undo.callback(setter, off)
             setter(on)
         undo.enter_context(np.errstate(all="raise"))
-        assert [selftest.run(PROBES["torch"](), name, work) for work in KERNELS] == [None] * len(KERNELS)
+        assert [selftest.run(HARNESSES["torch"](name), work) for work in KERNELS] == [None] * len(KERNELS)
 
 
 def test_torchs_sync_debug_mode_is_lifted_and_put_back(monkeypatch):
@@ -263,19 +268,19 @@ def test_torchs_sync_debug_mode_is_lifted_and_put_back(monkeypatch):
         seen.append(modes[-1])
         raise RuntimeError("no launch")
 
-    assert selftest.run(PROBES["torch"]()._replace(adam=failing_adam), "native", Work("adam")).is_fault
+    assert selftest.run(HARNESSES["torch"]()._replace(adam=failing_adam), Work("adam")).is_fault
     assert seen == [0] and modes[-1] == 2
 
 
 def test_doctor_tries_every_kernel_and_recipe_in_both_frameworks(monkeypatch):
     tried = []
-    monkeypatch.setattr(selftest, "run", lambda probe, name, work: tried.append(work))
+    monkeypatch.setattr(selftest, "run", lambda harness, work: tried.append(work))
     assert doctor.doctor()
     assert all(tried.count(work) == 2 for work in WORKS)
 
 
 @pytest.mark.parametrize(
-    ("work", "module", "function"), [(WORKS[0], portable_scaling, "unscale"), (WORKS[-1], portable_fp8, "matmul_nt")]
+    ("work", "module", "function"), [(WORKS[0], portable_scaling, "unscale"), (WORKS[-1], quantization, "matmul_nt")]
 )
 def test_doctor_finds_a_fault_in_the_portable_back_end(work, module, function, monkeypatch, capsys):
     right = getattr(module, function)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import builds
 import fpmix
-from fpmix._backends import native
+from fpmix._backends import choice
 from gpu import traffic
 from gpu.h100 import HEADERS, QUICKLY, compiled, h100s
 from support import run
@@ -48,7 +48,7 @@ def test_a_whole_fp8_step_compiles_with_our_calls_and_gathers_nothing(count, rec
     state, options = jax.eval_shape(tx.init, params), {"xla_dump_to": str(tmp_path)}
     text = compiled(step, mesh, specs, params, state, x, donate_argnums=(0, 1), compiler_options=options).as_text()
     calls = re.findall(r'custom_call_target="fpmix_(\w+)"', text)
-    assert set(calls) - {"quantize"} == {"matmul_nt", "unscale", "update_scale", "adam"}
+    assert set(calls) - {"quantize"} == {"matmul_nt", "unscale", "adam"}
     assert (calls.count("matmul_nt"), calls.count("quantize")) == (5, 6 if recipe == "blockwise" else 0)
     assert "all-gather" not in text and ("all-reduce" in text) == (count > 1)
     # A line that is not indented runs outside any command buffer.
@@ -109,7 +109,7 @@ def test_where_no_rule_can_serve_xlas_own_product_is_fp8():
 @pytest.mark.parametrize("level", ["O0", "O3"])
 def test_a_sharded_step_stays_within_its_plans_peak(level, monkeypatch):
     # With no mesh in sight while tracing, the default device decides how a step is skipped.
-    monkeypatch.setattr(native, "platform", lambda: "cuda")
+    monkeypatch.setattr(choice, "platform", lambda: "cuda")
     mesh, x = h100s(2), jax.ShapeDtypeStruct((256, 2048), jnp.float32)
     model = nn.Sequential([layer for _ in range(24) for layer in (nn.Dense(2048, use_bias=False), jnp.tanh)])
 

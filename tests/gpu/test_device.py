@@ -12,11 +12,12 @@ import torch
 import fp8_reference as reference
 import fpmix
 import fpmix_torch
-from fpmix._backends import native as in_jax
+from fpmix._backends import choice as in_jax
 from fpmix._ops.fp8 import Kernels
 from fpmix_core.policy.recipe import choice_for
-from fpmix_kernels.backends.selection import Request, Work
-from fpmix_torch._backends import native
+from fpmix_kernels.backends.entry import Work
+from fpmix_kernels.backends.selection import Request
+from fpmix_torch._backends import choice as in_torch
 from support import DEVICE, PRODUCT_ERROR, assert_same_bits, normal, relative_error, to_torch
 
 needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -53,7 +54,7 @@ def test_the_gpu_runs_natively_all_that_it_should():
     device, capability = torch.device("cuda", 0), torch.cuda.get_device_capability(0)
     recipes = ["tensorwise"] * (capability >= (8, 9)) + ["mxfp8"] * (capability >= (10, 0))
     recipes += ["rowwise", "blockwise"] * (capability[0] == 9)
-    for choose in (lambda work: native.choose(None, device, work), lambda w: in_jax.choose("native", w)):
+    for choose in (lambda work: in_torch.choose(None, device, work), lambda w: in_jax.choose("native", w)):
         choices = [choose(Work(name)) for name in ("unscale", "update_scale", "quantize", "adam")]
         choices += [choice_for(fpmix.Recipe(name), choose) for name in recipes]
         assert {choice.name for choice in choices} == {"native"}, choices

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from fpmix_kernels import formats
-from fpmix_kernels.backends.native import library
+from fpmix_kernels.backends.native import arguments, library
 
 # These name a buffer, or part of one, and run nothing.
 BOOKKEEPING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "partition-id", "opt-barrier"}
@@ -81,8 +81,8 @@ def count(program):
 
 def _fixed_workspace():
     """What a native product's workspace takes when there is nothing to pad."""
-    smallest = formats.described(formats.QTensor(np.zeros((16, 16), ml_dtypes.float8_e4m3fn), np.ones(()), None))
-    return library.matmul_workspace("cuda", smallest, smallest, formats.FLOATS["float32"])
+    smallest = arguments.described(formats.QTensor(np.zeros((16, 16), ml_dtypes.float8_e4m3fn), np.ones(()), None))
+    return library.matmul_workspace("cuda", smallest, smallest, arguments.FLOATS["float32"])
 
 
 def _reads_twice(cast):

@@ -53,16 +53,6 @@ def test_adam_on_a_gradient_that_is_the_weight_itself(native_or_emulated):
     assert_close(params, optax.apply_updates(start, tx.update(start, tx.init(start), start)[0]), atol=1e-5)
 
 
-def test_update_scale_without_aliasing(native_or_emulated, aliasing):
-    aliasing({})
-    rule = fpmix.ScaleRule(growth_interval=2, hysteresis=1)
-    state, scales = fpmix.dynamic_scale(init_scale=8.0, hysteresis=1).init({}), []
-    for found_inf in (True, False, False):
-        state = fpmix.ops.update_scale(state, found_inf, rule)
-        scales.append(float(state.loss_scale))
-    assert scales == [4, 4, 8] and state.skipped_steps == 1
-
-
 def test_unscale_without_aliasing(native_or_emulated, aliasing):
     aliasing({})
     grad, addend = normal(0, 300), normal(1, 300)

@@ -17,13 +17,15 @@ import fp8_reference as reference
 import fpmix
 from fpmix import Recipe, ops
 from fpmix._backends import ffi, lowering
-from fpmix._backends.native import Target
-from fpmix._ops import matmul
+from fpmix._backends.bindings import portable
+from fpmix._backends.bindings.native import Native
+from fpmix._backends.choice import Target
 from fpmix._ops.casts import Quantize
 from fpmix_kernels import selftest
 from fpmix_kernels.backends import selection
+from fpmix_kernels.backends.entry import product_of
 from fpmix_kernels.backends.native import library
-from fpmix_kernels.backends.selection import Request, product_of
+from fpmix_kernels.backends.selection import Request
 from support import DEVICE, assert_same_bits, normal, relative_error
 
 X, W, DY = reference.wide(0, 140, 150), reference.wide(1, 150, 135), reference.wide(2, 140, 135)
@@ -65,7 +67,7 @@ def test_one_trace_gives_each_platform_its_own_kernels():
 
     traced = jax.jit(step).trace(W, tx.init(W))
     found = {name: calls(traced.lower(lowering_platforms=(name,)).as_text()) for name in ("cpu", "cuda", "tpu")}
-    on_a_gpu = {"matmul_nt", "unscale", "update_scale", "adam"}
+    on_a_gpu = {"matmul_nt", "unscale", "adam"}
     assert found == {"cpu": on_a_gpu | {"quantize"}, "cuda": on_a_gpu, "tpu": set()}
 
 
@@ -107,8 +109,8 @@ def test_a_kernel_is_tried_while_its_first_program_is_lowered(monkeypatch):
     """The CPU stands in for the GPU, and its product forgets a scale."""
     monkeypatch.setattr(jax, "local_devices", lambda backend: jax.devices()[:1])
     monkeypatch.setattr(selftest, "_findings", {})
-    multiply = matmul._native
-    monkeypatch.setattr(matmul, "_native", lambda *a: multiply(*a[:-1], ops.QTensor(a[-1].data, jnp.ones(()), None)))
+    multiply = Native.matmul_nt
+    monkeypatch.setattr(Native, "matmul_nt", lambda *a: multiply(*a[:-1], ops.QTensor(a[-1].data, jnp.ones(()), None)))
     with pytest.warns(UserWarning, match="matmul_nt gives wrong results in the self-test"):
         assert calls(lowered(functools.partial(ops.dot, recipe="fp8"), "cuda", X, W)) == set()
 
@@ -120,10 +122,10 @@ def test_where_no_rule_can_serve_xla_multiplies_the_codes(mesh):
     assert sorted(precisions) == ["", "HIGHEST", "HIGHEST"]
 
 
-@pytest.mark.parametrize("multiply", [matmul.in_bf16, matmul.in_fp8])
+@pytest.mark.parametrize("multiply", [portable.in_bf16, portable.in_fp8])
 @pytest.mark.parametrize("sizes", [(0, 0), (118, -120), (-100, 100), (-55, -55)])
 def test_a_gpus_other_products_are_exact_but_for_the_sum(multiply, sizes):
-    for block in reference.BLOCKS[: None if multiply is matmul.in_bf16 else 2]:
+    for block in reference.BLOCKS[: None if multiply is portable.in_bf16 else 2]:
         inputs = [(np.ldexp(normal(0, 9, 140), sizes[0]), "e5m2"), (np.ldexp(normal(1, 7, 140), sizes[1]), "e4m3")]
         a, b = (ops.quantize(x, format, block=block) for x, format in inputs)
         left, right = (reference.rounded(x, format, block) for x, format in inputs)

@@ -152,3 +152,13 @@ def test_a_rough_reciprocal_is_rounded_exactly(off):
     )
     rough = ((1 / x).view(np.int32) + off).view(np.float32)
     assert_same_bits(jax.jit(rounded_exactly, static_argnums=0)(jnp, x, rough), 1 / x)
+
+
+def test_update_scale_needs_no_kernel(backend):
+    rule = ScaleRule(growth_interval=2, hysteresis=1)
+    state, scales = ScalerState(8.0, 0, 1, False, 0.0, 0, 0), []
+    for found_inf in (True, False, False):
+        state = ops.update_scale(state, found_inf, rule)
+        scales.append(float(state.loss_scale))
+    assert scales == [4, 4, 8] and state.skipped_steps == 1
+    assert "custom_call" not in jax.jit(lambda state: ops.update_scale(state, True, rule)).lower(state).as_text()

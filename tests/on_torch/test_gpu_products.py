@@ -11,11 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8_reference as reference
 from fpmix_kernels.backends import selection
-from fpmix_kernels.backends.native import library
-from fpmix_kernels.backends.portable import blas_scales
+from fpmix_kernels.backends.native import blas_scales, library
 from fpmix_kernels.formats import QTensor
 from fpmix_torch import Recipe, ops
-from fpmix_torch._backends import native
+from fpmix_torch._backends import choice
 from fpmix_torch._ops.fp8 import Kernels
 from support import assert_same_bits, to_numpy, to_torch
 
@@ -86,7 +85,9 @@ def test_a_gpu_that_lacks_a_recipe_multiplies_in_bf16_and_says_so_once(monkeypat
     monkeypatch.delenv("FPMIX_BACKEND", raising=False)
     monkeypatch.setattr(library, "load", lambda device="cpu": library.host())
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(native, "_trial", lambda _, name, work: selection.documented_obstacle(name, work, capability))
+    monkeypatch.setattr(
+        choice, "_self_test", lambda _, backend, work: selection.documented_obstacle(backend, work, capability)
+    )
     selection._warn_once.cache_clear()
     with FakeTensorMode(), Products() as products, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

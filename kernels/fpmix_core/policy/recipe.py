@@ -2,19 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from fpmix_kernels.backends.selection import Choice, Work
-from fpmix_kernels.formats import Block, as_format, has_scales_along_rows
+from fpmix_kernels.backends.entry import Work
+from fpmix_kernels.backends.selection import Choice
+from fpmix_kernels.formats import FORMATS, Cast, as_format, has_scales_along_rows
 from fpmix_kernels.linear import Spec, products
 from fpmix_kernels.pickling import pickled_as
 
-# The tiles of activations and gradients, the tiles of weights, and the gradients' format.
-RECIPES: dict[str, tuple[Block, Block, str]] = {
-    "tensorwise": (None, None, "e5m2"),
-    "rowwise": ((1, -1), (1, -1), "e4m3"),
-    "blockwise": ((1, 128), (128, 128), "e4m3"),
-    "mxfp8": ((1, 32), (1, 32), "e4m3"),
+
+class Operands(NamedTuple):
+    """The format and tiles of a layer's input, of its weight, and of its output's gradient."""
+
+    x: Cast
+    w: Cast
+    dy: Cast
+
+
+RECIPES = {
+    "tensorwise": Operands(x=Cast("e4m3", None), w=Cast("e4m3", None), dy=Cast("e5m2", None)),
+    "rowwise": Operands(x=Cast("e4m3", (1, -1)), w=Cast("e4m3", (1, -1)), dy=Cast("e4m3", (1, -1))),
+    "blockwise": Operands(x=Cast("e4m3", (1, 128)), w=Cast("e4m3", (128, 128)), dy=Cast("e4m3", (1, 128))),
+    "mxfp8": Operands(x=Cast("e4m3", (1, 32)), w=Cast("e4m3", (1, 32)), dy=Cast("e4m3", (1, 32))),
 }
 
 
@@ -56,9 +65,13 @@ class Recipe:
                 f"{name} scales its sums as it goes, so it has no fast accumulation. "
                 "Leave out fast_accumulation=True, or use 'tensorwise' or 'rowwise'."
             )
+        dy = RECIPES[name].dy
+        grad_format = dy.format if grad_format is None else as_format("grad_format", grad_format)
+        if dy.block not in FORMATS[grad_format].blocks:
+            raise ValueError(f"{name} has tiles of {dy.block}, which {grad_format} lacks. Leave out grad_format.")
         fields = {
             "name": name,
-            "grad_format": RECIPES[name][2] if grad_format is None else as_format("grad_format", grad_format),
+            "grad_format": grad_format,
             "fp8_weight_grad": fp8_weight_grad,
             "fast_accumulation": fast_accumulation,
         }
@@ -70,8 +83,8 @@ class Recipe:
         Recipe.__init__(self, **fields)
 
     def __str__(self) -> str:
-        words = [f"fp8:{self.name}"]
-        if self.grad_format != RECIPES[self.name][2]:
+        words = [label_of(self.name)]
+        if self.grad_format != RECIPES[self.name].dy.format:
             words.append(f"{self.grad_format} dy")
         if not self.fp8_weight_grad:
             words.append("bf16 dw")
@@ -81,14 +94,23 @@ class Recipe:
 
 
 def _can_accumulate_fast(name: str) -> bool:
-    return not has_scales_along_rows(RECIPES[name][0])
+    return not has_scales_along_rows(RECIPES[name].x.block)
 
 
-def names_a_recipe(value: Any) -> bool:
-    return isinstance(value, Recipe) or (isinstance(value, str) and value.strip().partition(":")[0] == "fp8")
+def label_of(name: str) -> str:
+    """What a policy calls the recipe of that name."""
+    return f"fp8:{name}" if FORMATS[RECIPES[name].w.format].is_fp8 else name
 
 
-def as_recipe(value: Any) -> Recipe:
+def names_a_recipe(value: object) -> bool:
+    """Whether a policy's precision is meant as a recipe. If it is a misspelt one, `as_recipe` says so."""
+    if not isinstance(value, str):
+        return isinstance(value, Recipe)
+    text = value.strip()
+    return text.partition(":")[0] == "fp8" or (text in RECIPES and label_of(text) == text)
+
+
+def as_recipe(value: Recipe | str) -> Recipe:
     """From a `Recipe`, its name, "fp8" or "fp8:<name>"."""
     if isinstance(value, Recipe):
         return value
@@ -97,12 +119,25 @@ def as_recipe(value: Any) -> Recipe:
     return Recipe(value)
 
 
+def recipe_printed_as(text: str) -> Recipe | None:
+    """The inverse of `str(recipe)`, or `None` for any other precision."""
+    label, *words = text.split(", ")
+    if not names_a_recipe(label):
+        return None
+    return Recipe(
+        as_recipe(label).name,
+        grad_format=next((word.removesuffix(" dy") for word in words if word.endswith(" dy")), None),
+        fp8_weight_grad="bf16 dw" not in words,
+        fast_accumulation=False if "no fast accumulation" in words else None,
+    )
+
+
 def spec_of(recipe: Recipe) -> Spec:
-    block, weight_block, _ = RECIPES[recipe.name]
-    return Spec(block, weight_block, recipe.grad_format, recipe.fp8_weight_grad, recipe.fast_accumulation)
+    x, w, dy = RECIPES[recipe.name]
+    return Spec(x, w, Cast(recipe.grad_format, dy.block), recipe.fp8_weight_grad, recipe.fast_accumulation)
 
 
 def choice_for(recipe: Recipe, choose: Callable[[Work], Choice]) -> Choice:
     """The back end of the recipe's products: the portable one if any of them runs there."""
     choices = [choose(work) for work in products(spec_of(recipe), "bfloat16")]
-    return next((choice for choice in choices if choice.name == "portable"), choices[0])
+    return next((choice for choice in choices if choice.is_portable), choices[0])

@@ -4,16 +4,11 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fpmix_kernels.backends.native import library
-from fpmix_kernels.formats import Block, dtype_name, format_of
-
-BACKENDS = ("native", "portable", "pallas")
-
-# An NVIDIA GPU's compute capability.
-Capability = tuple[int, int]
-FIRST_WITH_FP8 = (8, 9)
+from fpmix_kernels.backends.entry import Backend, Capability, Obstacle, Work
+from fpmix_kernels.backends.table import BACKENDS, NATIVE, PORTABLE
+from fpmix_kernels.formats import FORMATS
 
 
 class Request(NamedTuple):
@@ -26,35 +21,12 @@ class Request(NamedTuple):
 class Choice(NamedTuple):
     name: str
     reason: str
-    failed_trial: bool = False
-    """Whether a faster back end was passed over for failing its self-test."""
+    failed_self_test: bool = False
+    """Whether a faster back end was passed over for that."""
 
-
-class Work(NamedTuple):
-    """What a call asks for. The rest is for `matmul_nt`: its operands' tiles and formats, and how it is to sum."""
-
-    operation: str = "unscale"
-    blocks: tuple[Block, ...] = ()
-    formats: tuple[str, ...] = ()
-    dtype: str = "float32"
-    fast_accumulation: bool = False
-
-
-def product_of(a: Any, b: Any, dtype: Any, fast_accumulation: bool = False) -> Work:
-    """The work of multiplying two `QTensor`s."""
-    blocks = tuple([None if q.block is None else tuple(q.block) for q in (a, b)])
-    return Work("matmul_nt", blocks, (format_of(a.data), format_of(b.data)), dtype_name(dtype), fast_accumulation)
-
-
-class Obstacle(NamedTuple):
-    reason: str
-    is_fault: bool = False
-    """Whether something is wrong, and not just unsupported. Falling back then warns."""
-
-
-def check_name(name: str | None, source: str = "backend") -> None:
-    if name is not None and name not in BACKENDS:
-        raise ValueError(f"{source}={name!r} is not a back end. Choose from: {', '.join(BACKENDS)}.")
+    @property
+    def is_portable(self) -> bool:
+        return self.name == PORTABLE.name
 
 
 def request_for(backend: Request | str | None) -> Request:
@@ -64,8 +36,16 @@ def request_for(backend: Request | str | None) -> Request:
     request = Request(backend, "backend")
     if backend is None:
         request = Request(os.environ.get("FPMIX_BACKEND") or None, "FPMIX_BACKEND")
-    check_name(*request)
+    if request.name is not None and not (isinstance(request.name, str) and request.name in BACKENDS):
+        raise ValueError(f"{request.source}={request.name!r} is not a back end. Choose from: {', '.join(BACKENDS)}.")
     return request
+
+
+def for_a_layers_casts(requested: str | None) -> str | None:
+    """A layer asks for a back end for the sake of its products. If that has no casts, they take the default."""
+    if isinstance(requested, str) and requested in BACKENDS and not BACKENDS[requested].has("quantize"):
+        return None
+    return requested
 
 
 def choose(
@@ -75,77 +55,54 @@ def choose(
     *,
     obstacle: str | None = None,
     drawback: str | None = None,
-    trial: Callable[[str, Work], Obstacle | None] | None = None,
+    self_test: Callable[[Backend, Work], Obstacle | None] | None = None,
 ) -> Choice:
     """The back end for arrays on `device`, a platform name such as "cpu" or "cuda".
 
-    The front end may know an `obstacle` that leaves only the portable back end, or a `drawback` that
-    leaves the native one to those who ask for it. `trial` runs a back end's self-test on an accelerator.
+    The front end may know an `obstacle` that rules out opaque kernels, or a `drawback` that leaves them to those
+    who ask for them. On an accelerator, a back end must also pass the `self_test`.
     """
     requested, source = request_for(request)
-    if requested == "pallas" and source != "backend" and work.operation not in ("unscale", "matmul_nt"):
+    if requested == PORTABLE.name:
+        return Choice(PORTABLE.name, f"{source} names it")
+    if requested is not None and source != "backend" and not BACKENDS[requested].has(work.operation):
+        # The variable speaks for a whole program, so it applies only to the operations that its back end has.
         requested = None
-    if requested == "portable":
-        return Choice("portable", f"{source} names it")
     if requested is None and drawback:
         return _fall_back(device, work, Obstacle(drawback))
 
-    name = requested or "native"
-    found = (
-        Obstacle(obstacle)
-        if obstacle
-        else _native_obstacle(device)
-        if name == "native"
-        else _pallas_obstacle(device, work)
-    )
-    tried = found is None and device != "cpu"
-    if tried and trial is not None:
-        found = trial(name, work)
+    backend = NATIVE if requested is None else BACKENDS[requested]
+    found = Obstacle(obstacle) if obstacle and backend.is_opaque else backend.obstacle_to(work, device)
+    is_tested = found is None and device != "cpu"
+    if is_tested and self_test is not None:
+        # Each kind of product has a test of its own. One test covers all the work of any other operation.
+        found = self_test(backend, work if work.operation == "matmul_nt" else Work(work.operation))
     if found is None:
-        return Choice(name, f"{source} names it" if requested else f"the default on {device}")
+        return Choice(backend.name, f"{source} names it" if requested else f"the default on {device}")
     if requested:
-        raise RuntimeError(f"{source}={name!r} cannot serve: {found.reason}. Or use 'portable'.")
-    return _fall_back(device, work, found)._replace(failed_trial=tried and found.is_fault)
+        raise RuntimeError(f"{source}={requested!r} cannot serve: {found.reason}. Or use 'portable'.")
+    return _fall_back(device, work, found)._replace(failed_self_test=is_tested and found.is_fault)
+
+
+def documented_obstacle(backend: Backend, work: Work, capability: Capability | None) -> Obstacle | None:
+    """In place of the self-test, for a GPU that is compiled for but absent: what its maker says that it lacks."""
+    if work.operation != "matmul_nt" or capability is None or backend.why_not_on_gpu is None:
+        return None
+    reason = backend.why_not_on_gpu(work, capability)
+    return None if reason is None else Obstacle(reason)
+
+
+def is_all_fp8(work: Work) -> bool:
+    return all([FORMATS[name].is_fp8 for name in work.formats])
 
 
 def _fall_back(device: str, work: Work, obstacle: Obstacle) -> Choice:
     if device in ("cuda", "rocm") and work.operation == "matmul_nt":
-        _warn_once(f"{obstacle.reason}. It multiplies FP8 operands in bf16, and is no faster than bf16")
+        how = "FP8 operands in bf16" if is_all_fp8(work) else "in float32"
+        _warn_once(f"{obstacle.reason}. It multiplies {how}, and is no faster than bf16")
     elif obstacle.is_fault:
         _warn_once(obstacle.reason)
-    return Choice("portable", obstacle.reason)
-
-
-def documented_obstacle(name: str, work: Work, capability: Capability | None) -> Obstacle | None:
-    """In place of the self-test, for a GPU that is compiled for but absent: what its maker says that it lacks."""
-    if work.operation != "matmul_nt" or capability is None:
-        return None
-    if name == "pallas":
-        return None if capability[0] == 9 else Obstacle("its product needs a Hopper GPU")
-    if (1, 32) in work.blocks:
-        is_supported = capability >= (10, 0)
-    else:
-        is_supported = capability[0] == 9 if any(work.blocks) else capability >= FIRST_WITH_FP8
-    return None if is_supported else Obstacle("cuBLASLt has no FP8 product for these scales on this device")
-
-
-def _native_obstacle(device: str) -> Obstacle | None:
-    if device not in ("cpu", "cuda"):
-        return Obstacle(f"there are no native kernels for {device} devices")
-    try:
-        library.load(device)
-    except library.LibraryUnavailable as error:
-        return Obstacle(str(error), is_fault=True)
-    return None
-
-
-def _pallas_obstacle(device: str, work: Work) -> Obstacle | None:
-    served = {"cpu": ("unscale", "matmul_nt"), "tpu": ("unscale", "matmul_nt"), "cuda": ("matmul_nt",)}.get(device, ())
-    if work.operation not in served:
-        return Obstacle(f"on {device} devices it has {' and '.join(served) or 'no kernels'}, not {work.operation}")
-    if (1, 32) in work.blocks:
-        return Obstacle("its product takes no tiles of (1, 32), which mxfp8 uses")
-    return None
+    return Choice(PORTABLE.name, obstacle.reason)
 
 
 @functools.cache

@@ -2,16 +2,18 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from fpmix_kernels import abi
-from fpmix_kernels.backends.selection import Work
+from fpmix_kernels.arrays import Shaped
+from fpmix_kernels.backends.entry import Work
 from fpmix_kernels.formats import QTensor, grid_shape
+from fpmix_kernels.gradient_check import GradientCheck
 from fpmix_kernels.known_answers import adam_reference, fp8_reference
-from fpmix_kernels.known_answers.case import FLOATS, Answers, Arrays, Case, Probe, exactly, uneven
-from fpmix_kernels.moments import BLOCK, GradientCheck, Hyperparameters, Item, Moments
+from fpmix_kernels.known_answers.case import FLOATS, Answers, Arrays, Case, Harness, exactly, uneven
+from fpmix_kernels.moments import GRADIENT_FORMAT, Hyperparameters, Item, Moments
+from fpmix_kernels.state_blocks import BLOCK
 
 # Whole blocks, more than one group of threads takes; and rows that end inside a block, and are not aligned.
 _WHOLE, _ODD = (36, 512), (7, 203)
@@ -23,25 +25,32 @@ _SCALE, _FACTOR, _SEED, _STEPS_TAKEN = 6.0, 0.7, 12345, 2
 _FP8_BLOCK = (1, BLOCK)
 
 
-def cases(probe: Probe, _: Work, backend: str) -> Iterator[Case]:
-    kinds = []
+def cases(harness: Harness, _: Work) -> Iterator[Case]:
+    kinds: list[tuple[tuple[int, int], str, np.dtype, np.dtype | str]] = []
     for level, v_dtype in enumerate(_V_DTYPES):
         for shape in (_WHOLE, _ODD):
             # Over the three levels, each type of weight meets each type of gradient.
             kinds += [(shape, v_dtype, FLOATS[i], FLOATS[(i + level) % 3]) for i in range(3)]
-            if probe.measure_fp8 is not None:
-                kinds.append((shape, v_dtype, FLOATS[1], "e4m3"))
+            if harness.measure_fp8 is not None:
+                kinds.append((shape, v_dtype, FLOATS[1], GRADIENT_FORMAT))
     flags = itertools.cycle([*_FLAGS, abi.DECOUPLED])
     items = [_item(number, next(flags), *kind) for number, kind in enumerate(kinds)]
-    yield _step(probe, backend, items, found_inf=False)
+    yield _step(harness, items, found_inf=False)
     skipped = [_item(number, abi.DECOUPLED, _ODD, v, FLOATS[1], FLOATS[1]) for number, v in enumerate(_V_DTYPES)]
-    yield _step(probe, backend, skipped, found_inf=True)
+    yield _step(harness, skipped, found_inf=True)
 
 
-def _item(number: int, flags: int, shape: tuple[int, int], v_dtype: str, weight_dtype: Any, grad_dtype: Any) -> Item:
+def _item(
+    number: int, flags: int, shape: tuple[int, int], v_dtype: str, weight_dtype: np.dtype, grad_dtype: np.dtype | str
+) -> Item:
     rng = np.random.default_rng(number)
-    grad: Any = uneven(100 + number, shape)
-    grad = fp8_reference.quantize(grad, "e4m3", _FP8_BLOCK) if isinstance(grad_dtype, str) else grad.astype(grad_dtype)
+    values = uneven(100 + number, shape)
+    grad: np.ndarray | QTensor
+    if isinstance(grad_dtype, str):
+        grad = fp8_reference.quantize(values, grad_dtype, _FP8_BLOCK)
+    else:
+        grad = values.astype(grad_dtype)
+    moments: Moments[np.ndarray]
     if v_dtype == "float32":
         moments = Moments(rng.standard_normal(shape, np.float32), rng.uniform(0.1, 4, shape).astype(np.float32))
     else:
@@ -54,7 +63,7 @@ def _item(number: int, flags: int, shape: tuple[int, int], v_dtype: str, weight_
     return Item(weight, grad, moments, np.array(_SETTINGS, np.float32), np.array(_STEPS_TAKEN, np.int32), flags, number)
 
 
-def _state(number: int, weight: Any, moments: Moments) -> Arrays:
+def _state(number: int, weight: Shaped, moments: Moments) -> Arrays:
     """What a step changes, by name."""
     arrays = {"weight": weight} | moments._asdict()
     return {f"{name} {number}": x for name, x in arrays.items() if x is not None}
@@ -64,9 +73,9 @@ def _moments(number: int, arrays: Arrays) -> Moments:
     return Moments(*(arrays.get(f"{name} {number}") for name in Moments._fields))
 
 
-def _step(probe: Probe, backend: str, items: list[Item], found_inf: bool) -> Case:
+def _step(harness: Harness, items: list[Item], found_inf: bool) -> Case:
     inputs = {name: np.array(x, np.float32) for name, x in (("scale", _SCALE), ("factor", _FACTOR), ("norm", 1))}
-    inputs |= {"found_inf": np.array(found_inf), "settings": items[0].settings}
+    inputs |= {"found_inf": np.array(found_inf), "settings": items[0].settings, "seed": np.array(_SEED, np.int32)}
     for weight, grad, moments, _, steps_taken, _, number, _ in items:
         inputs |= _state(number, weight, moments) | {f"steps {number}": steps_taken}
         if isinstance(grad, QTensor):
@@ -75,8 +84,8 @@ def _step(probe: Probe, backend: str, items: list[Item], found_inf: bool) -> Cas
             inputs[f"grad {number}"] = grad
 
     def call(inputs: Arrays) -> Arrays:
-        verdict = GradientCheck(*(inputs[name] for name in GradientCheck._fields))
-        results = probe.adam([_on_device(item, inputs) for item in items], verdict, _SEED, backend)
+        check = GradientCheck(*(inputs[name] for name in GradientCheck._fields))
+        results = harness.adam([_on_device(item, inputs) for item in items], check, inputs["seed"])
         outputs: Arrays = {}
         for item, (weight, moments) in zip(items, results, strict=True):
             outputs |= _state(item.number, weight, moments)

@@ -3,8 +3,6 @@
 It draws the kernels' random bits. So a value has two right roundings only where float32's error could tip it.
 """
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 
@@ -12,11 +10,15 @@ from fpmix_kernels import abi
 from fpmix_kernels.formats import QTensor
 from fpmix_kernels.known_answers import fp8_reference
 from fpmix_kernels.known_answers.case import Answer, Answers, near
-from fpmix_kernels.moments import BLOCK, Hyperparameters, Item, Moments
+from fpmix_kernels.moments import Hyperparameters, Item, Moments
+from fpmix_kernels.state_blocks import BLOCK
 
 # Float32's error in a value, relative to the terms that it is made of.
 _ERROR = 1e-5
 _GOLDEN = np.uint32(0x9E3779B9)
+
+# The least and the greatest that each value may be.
+Bounds = tuple[np.ndarray, np.ndarray]
 
 
 def answers(item: Item, grad_factor: float, seed: int, stored: Moments) -> Answers:
@@ -25,7 +27,8 @@ def answers(item: Item, grad_factor: float, seed: int, stored: Moments) -> Answe
     count, weight = int(item.steps_taken) + 1, item.weight.astype(np.float64)
     grad = fp8_reference.dequantize(item.grad) if isinstance(item.grad, QTensor) else item.grad.astype(np.float64)
     grad = grad * (-grad_factor if item.flags & abi.MAXIMIZE else grad_factor)
-    coupled = decay * weight * bool(item.flags & abi.COUPLED)
+    coupled = decay * weight if item.flags & abi.COUPLED else 0.0
+    decoupled = decay * weight if item.flags & abi.DECOUPLED else 0.0
     grad, grad_size = grad + coupled, np.abs(grad) + np.abs(coupled)
 
     m, v = _decoded(item.moments)
@@ -37,7 +40,7 @@ def answers(item: Item, grad_factor: float, seed: int, stored: Moments) -> Answe
     if item.flags & abi.NESTEROV:
         direction = (1 - m_rate) * m / next_m_bias + m_rate * grad / m_bias
     size = np.sqrt(v / v_bias + eps_root) + eps
-    new_weight = weight - lr * (direction / size + decay * weight * bool(item.flags & abi.DECOUPLED))
+    new_weight = weight - lr * (direction / size + decoupled)
     weight_error = _ERROR / 10 * np.abs(weight) + lr * m_error / m_bias / size
 
     noise = _noise(weight.shape, seed, count, item.number)
@@ -60,7 +63,7 @@ def _sqrt_v(moments: Moments) -> np.ndarray:
     return _spread(moments.v_scale, moments.v) * (moments.v / np.iinfo(moments.v.dtype).max) ** 2
 
 
-def _coded(m_bounds: Any, v_bounds: Any, v_dtype: Any, noise: np.ndarray, stored: Moments) -> Answers:
+def _coded(m_bounds: Bounds, v_bounds: Bounds, v_dtype: np.dtype, noise: np.ndarray, stored: Moments) -> Answers:
     """Each answer relies only on those outputs whose answers came before it."""
     yield "v_scale", Answer(np.float32, *(_block_max(np.sqrt(v)) for v in v_bounds))
 
@@ -83,7 +86,7 @@ def _coded(m_bounds: Any, v_bounds: Any, v_dtype: Any, noise: np.ndarray, stored
     yield "m", Answer(np.int8, *codes)
 
 
-def _weight(weight: np.ndarray, error: np.ndarray, dtype: Any, noise: np.ndarray) -> Answer:
+def _weight(weight: np.ndarray, error: np.ndarray, dtype: np.dtype, noise: np.ndarray) -> Answer:
     if dtype == np.float32:
         return near(weight, error, dtype)
     # A bfloat16 rounds up when adding the bits carries, and a float16 when they are below its fraction.
@@ -118,5 +121,6 @@ def _block_max(x: np.ndarray) -> np.ndarray:
     return fp8_reference.tile_max(x, (1, BLOCK))
 
 
-def _spread(scales: np.ndarray, like: np.ndarray) -> np.ndarray:
+def _spread(scales: np.ndarray | None, like: np.ndarray) -> np.ndarray:
+    assert scales is not None
     return fp8_reference.spread(scales.astype(np.float64), (1, BLOCK), like.shape)

@@ -1,7 +1,5 @@
 """FP8 as the manual defines it, in float64. It shares no arithmetic with any back end."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 
@@ -37,7 +35,7 @@ def _tile(block: tuple[int, int], shape: tuple[int, ...]) -> tuple[int, int]:
     return block[0], shape[-1] if block[1] == -1 else block[1]
 
 
-def quantize(x: np.ndarray, format: str, block: Block, scale: Any = None) -> QTensor:
+def quantize(x: np.ndarray, format: str, block: Block, scale: np.ndarray | None = None) -> QTensor:
     x, largest = flushed(x), float(ml_dtypes.finfo(DTYPES[format]).max)
     if scale is None:
         amax = tile_max(np.abs(x), block)

@@ -4,28 +4,28 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fpmix_kernels.backends.selection import Work
+from fpmix_kernels.backends.entry import Work
 from fpmix_kernels.known_answers import fp8_reference as reference
-from fpmix_kernels.known_answers.case import Answers, Arrays, Case, Probe, near, spoiled, uneven
+from fpmix_kernels.known_answers.case import Answers, Arrays, Case, Harness, near, spoiled, uneven
 
 # Relative to the sum of the terms' magnitudes. Tensor cores keep fewer bits of a sum than float32 has.
 _ERROR, _FAST_ERROR = 1e-3, 3e-3
 
 
-def cases(probe: Probe, work: Work, backend: str) -> Iterator[Case]:
+def cases(harness: Harness, work: Work) -> Iterator[Case]:
     # No two sides are alike, and K's count of tiles is no multiple of the 4 that scales are padded to.
-    yield _product(probe, work, backend, *_operands(128, 256, 384))
-    yield _product(probe, work, backend, *_operands(135, 262, 651))
+    yield _product(harness, work, *_operands(128, 256, 384))
+    yield _product(harness, work, *_operands(135, 262, 651))
 
     # A library splits K for a shape like this. Most terms are zero, so that the sum stays short and each one shows.
     a, b = _operands(19, 45, 4133)
     columns = np.arange(a.shape[1])
     a[:, (columns % 61 != 0) & (columns < 4096)] = 0
-    yield _product(probe, work, backend, a, b)
+    yield _product(harness, work, a, b)
 
     a, b = _operands(16, 32, 128)
-    yield _product(probe, work, backend, spoiled(a, -2, np.inf), b)
-    yield _product(probe, work, backend, a, spoiled(b, 0, np.nan))
+    yield _product(harness, work, spoiled(a, -2, np.inf), b)
+    yield _product(harness, work, a, spoiled(b, 0, np.nan))
 
 
 def _operands(m: int, n: int, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -33,9 +33,9 @@ def _operands(m: int, n: int, k: int) -> tuple[np.ndarray, np.ndarray]:
     return uneven(m, (m, k)) / 1024, uneven(n, (n, k)) * 4
 
 
-def _product(probe: Probe, work: Work, backend: str, a: np.ndarray, b: np.ndarray) -> Case:
+def _product(harness: Harness, work: Work, a: np.ndarray, b: np.ndarray) -> Case:
     def call(inputs: Arrays) -> Arrays:
-        results = probe.product(work, inputs["a"], inputs["b"], backend)
+        results = harness.product(work, inputs["a"], inputs["b"])
         return {f"product {number}": result for number, result in enumerate(results)}
 
     def answers(outputs: Arrays) -> Answers:

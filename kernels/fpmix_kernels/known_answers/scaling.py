@@ -1,14 +1,14 @@
 """Cases for `unscale`, `measure` and `update_scale`."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
-from fpmix_kernels.backends.selection import Work
-from fpmix_kernels.formats import BLOCKS, QTensor
+from fpmix_kernels.backends.entry import Work
+from fpmix_kernels.formats import FORMATS, QTensor
 from fpmix_kernels.known_answers import fp8_reference
-from fpmix_kernels.known_answers.case import FLOATS, Answers, Arrays, Case, Probe, exactly, near, spoiled, uneven
+from fpmix_kernels.known_answers.case import FLOATS, Answers, Arrays, Case, Harness, exactly, near, spoiled, uneven
 from fpmix_kernels.scale_rule import STATE_DTYPES, ScalerState, ScaleRule
 
 _WHOLE, _ODD = (32, 256), (23, 201)
@@ -16,35 +16,37 @@ _SCALE, _ADD_SCALE = 0.75, 12.0
 # Of a value, relative to its terms; and of a norm.
 _ERROR, _NORM_ERROR = 1e-6, 2e-5
 
+T = TypeVar("T")
 
-def unscale_cases(probe: Probe, _: Work, backend: str) -> Iterator[Case]:
-    everything = _of_every_type(probe.has_float64 and backend != "pallas")
+
+def unscale_cases(harness: Harness, _: Work) -> Iterator[Case]:
+    everything = _of_every_type(harness.has_float64)
     for name, grads in _gradients(everything):
-        yield _unscale(probe, backend, name, grads, [])
+        yield _unscale(harness, name, grads, [])
     add_to = [uneven(9, x.shape, x.dtype) for x in everything]
-    yield _unscale(probe, backend, "with add_to", everything, add_to)
-    yield _unscale(probe, backend, "with inf in add_to", everything[:1], [spoiled(add_to[0], 77, np.inf)])
-    if probe.unscale_into is not None:
+    yield _unscale(harness, "with add_to", everything, add_to)
+    yield _unscale(harness, "with inf in add_to", everything[:1], [spoiled(add_to[0], 77, np.inf)])
+    if harness.unscale_into is not None:
         for dtype in FLOATS[:2]:
-            yield _unscale_into(probe.unscale_into, backend, everything[:2], dtype)
+            yield _unscale_into(harness.unscale_into, everything[:2], dtype)
 
 
-def measure_cases(probe: Probe, _: Work, backend: str) -> Iterator[Case]:
-    for name, grads in _gradients(_of_every_type(probe.has_float64)):
-        yield _measure(probe, backend, name, grads)
-    if probe.measure_fp8 is None:
+def measure_cases(harness: Harness, _: Work) -> Iterator[Case]:
+    for name, grads in _gradients(_of_every_type(harness.has_float64)):
+        yield _measure(harness, name, grads)
+    if harness.measure_fp8 is None:
         return
     for format in fp8_reference.DTYPES:
         arrays = [uneven(0, shape) for shape in (_WHOLE, _ODD)]
-        tensors = [fp8_reference.quantize(x, format, block) for x in arrays for block in BLOCKS]
-        yield _measure_fp8(probe.measure_fp8, backend, format, tensors)
+        tensors = [fp8_reference.quantize(x, format, block) for x in arrays for block in FORMATS[format].blocks]
+        yield _measure_fp8(harness.measure_fp8, format, tensors)
         for x in arrays:
             data, scale, block = fp8_reference.quantize(x, format, (1, 128))
             # e4m3 has no inf, so there this is NaN.
             bad_code = QTensor(spoiled(data, -1, np.inf), scale, block)
             bad_scale = QTensor(data, spoiled(scale, -1, np.nan), block)
-            yield _measure_fp8(probe.measure_fp8, backend, f"{format} {x.shape} with a non-finite code", [bad_code])
-            yield _measure_fp8(probe.measure_fp8, backend, f"{format} {x.shape} with a NaN scale", [bad_scale])
+            yield _measure_fp8(harness.measure_fp8, f"{format} {x.shape} with a non-finite code", [bad_code])
+            yield _measure_fp8(harness.measure_fp8, f"{format} {x.shape} with a NaN scale", [bad_scale])
 
 
 def _of_every_type(float64: bool) -> list[np.ndarray]:
@@ -61,15 +63,19 @@ def _gradients(everything: list[np.ndarray]) -> Iterator[tuple[str, list[np.ndar
     yield "inf in the last place", [whole, spoiled(odd.astype(np.float16), -1, -np.inf)]
 
 
-def _numbered(name: str, arrays: Any) -> Arrays:
+def _numbered(name: str, arrays: Iterable[T]) -> dict[str, T]:
     return {f"{name} {number}": x for number, x in enumerate(arrays)}
 
 
-def _listed(name: str, inputs: Arrays, like: list[Any]) -> list[Any]:
+def _listed(name: str, inputs: Arrays, like: list[np.ndarray]) -> list:
     return [inputs[key] for key in _numbered(name, like)]
 
 
-def _verdict(results: list[np.ndarray]) -> Answers:
+def _scale(value: float) -> np.ndarray:
+    return np.array(value, np.float32)
+
+
+def _flag_and_norm(results: list[np.ndarray]) -> Answers:
     """The flag and the norm of float64 results, which overflow where float32 would."""
     values = np.concatenate([x.ravel() for x in results])
     found_inf = not np.isfinite(values.astype(np.float32)).all()
@@ -78,10 +84,10 @@ def _verdict(results: list[np.ndarray]) -> Answers:
     yield "norm", near(norm, _NORM_ERROR * norm, np.float32)
 
 
-def _unscale(probe: Probe, backend: str, name: str, grads: list[np.ndarray], add_to: list[np.ndarray]) -> Case:
+def _unscale(harness: Harness, name: str, grads: list[np.ndarray], add_to: list[np.ndarray]) -> Case:
     def call(inputs: Arrays) -> Arrays:
-        options = {"add_to": _listed("add_to", inputs, add_to), "add_scale": _ADD_SCALE} if add_to else {}
-        results, found_inf, norm = probe.ops.unscale(_listed("grad", inputs, grads), _SCALE, backend=backend, **options)
+        given, addends = _listed("grad", inputs, grads), _listed("add_to", inputs, add_to)
+        results, found_inf, norm = harness.unscale(given, inputs["scale"], addends, inputs["add_scale"])
         return _numbered("result", results) | {"found_inf": found_inf, "norm": norm}
 
     def answers(_: Arrays) -> Answers:
@@ -92,45 +98,48 @@ def _unscale(probe: Probe, backend: str, name: str, grads: list[np.ndarray], add
             results.append(first + second)
             dtype = np.float64 if grad.dtype == np.float64 else np.float32
             yield f"result {number}", near(results[-1], _ERROR * (np.abs(first) + np.abs(second)), dtype)
-        yield from _verdict(results)
+        yield from _flag_and_norm(results)
 
-    return Case(name, _numbered("grad", grads) | _numbered("add_to", add_to), call, answers)
+    scales = {"scale": _scale(_SCALE), "add_scale": _scale(_ADD_SCALE if add_to else 1)}
+    return Case(name, _numbered("grad", grads) | _numbered("add_to", add_to) | scales, call, answers)
 
 
-def _unscale_into(unscale_into: Any, backend: str, grads: list[np.ndarray], dtype: Any) -> Case:
+def _unscale_into(unscale_into: Callable, grads: list[np.ndarray], dtype: np.dtype) -> Case:
     """The norm is that of the results as they are stored."""
 
     def call(inputs: Arrays) -> Arrays:
         out = _listed("out", inputs, grads)
-        found_inf, norm = unscale_into(out, _listed("grad", inputs, grads), 4.0, backend)
+        found_inf, norm = unscale_into(out, _listed("grad", inputs, grads), inputs["scale"])
         return _numbered("result", out) | {"found_inf": found_inf, "norm": norm}
 
     def answers(_: Arrays) -> Answers:
         results = [exactly(grad / 4, dtype) for grad in grads]
         yield from _numbered("result", results).items()
-        yield from _verdict([result.low for result in results])
+        yield from _flag_and_norm([result.low for result in results])
 
     out = [np.zeros(grad.shape, dtype) for grad in grads]
-    return Case(f"into {dtype}", _numbered("grad", grads) | _numbered("out", out), call, answers)
+    inputs = _numbered("grad", grads) | _numbered("out", out) | {"scale": _scale(4)}
+    return Case(f"into {dtype}", inputs, call, answers)
 
 
-def _measure(probe: Probe, backend: str, name: str, grads: list[np.ndarray]) -> Case:
+def _measure(harness: Harness, name: str, grads: list[np.ndarray]) -> Case:
     def call(inputs: Arrays) -> Arrays:
-        found_inf, norm = probe.measure(_listed("grad", inputs, grads), inputs["scale"], backend)
+        found_inf, norm = harness.measure(_listed("grad", inputs, grads), inputs["scale"])
         return {"found_inf": found_inf, "norm": norm}
 
-    inputs = _numbered("grad", grads) | {"scale": np.array(_SCALE, np.float32)}
-    return Case(name, inputs, call, lambda _: _verdict([grad.astype(np.float64) / _SCALE for grad in grads]))
+    inputs = _numbered("grad", grads) | {"scale": _scale(_SCALE)}
+    return Case(name, inputs, call, lambda _: _flag_and_norm([grad.astype(np.float64) / _SCALE for grad in grads]))
 
 
-def _measure_fp8(measure_fp8: Any, backend: str, name: str, tensors: list[QTensor]) -> Case:
+def _measure_fp8(measure_fp8: Callable, name: str, tensors: list[QTensor]) -> Case:
     def call(inputs: Arrays) -> Arrays:
         given = [QTensor(inputs[f"data {i}"], inputs[f"scale {i}"], q.block) for i, q in enumerate(tensors)]
-        found_inf, norm = measure_fp8(given, _SCALE, backend)
+        found_inf, norm = measure_fp8(given, inputs["scale"])
         return {"found_inf": found_inf, "norm": norm}
 
     inputs = _numbered("data", [q.data for q in tensors]) | _numbered("scale", [q.scale for q in tensors])
-    return Case(name, inputs, call, lambda _: _verdict([fp8_reference.dequantize(q) / _SCALE for q in tensors]))
+    inputs["scale"] = _scale(_SCALE)
+    return Case(name, inputs, call, lambda _: _flag_and_norm([fp8_reference.dequantize(q) / _SCALE for q in tensors]))
 
 
 _MOVING = ScaleRule(growth_factor=3, backoff_factor=0.25, growth_interval=5, hysteresis=2, min_scale=4, max_scale=100)
@@ -147,14 +156,14 @@ _STEPS = {
 }
 
 
-def update_scale_cases(probe: Probe, _: Work, backend: str) -> Iterator[Case]:
-    return (_update_scale(probe, backend, name, *step) for name, step in _STEPS.items())
+def update_scale_cases(harness: Harness, _: Work) -> Iterator[Case]:
+    return (_update_scale(harness, name, *step) for name, step in _STEPS.items())
 
 
-def _update_scale(probe: Probe, backend: str, name: str, rule: ScaleRule, overflows: bool, old: Any, new: Any) -> Case:
+def _update_scale(harness: Harness, name: str, rule: ScaleRule, overflows: bool, old: tuple, new: tuple) -> Case:
     def call(inputs: Arrays) -> Arrays:
         state = ScalerState(*(inputs[field] for field in ScalerState._fields))
-        return probe.ops.update_scale(state, inputs["overflows"], rule, backend=backend)._asdict()
+        return harness.update_scale(state, inputs["overflows"], rule)._asdict()
 
     inputs = ScalerState(*map(np.array, old, STATE_DTYPES))._asdict() | {"overflows": np.array(overflows)}
     return Case(name, inputs, call, lambda _: ScalerState(*map(exactly, new, STATE_DTYPES))._asdict().items())

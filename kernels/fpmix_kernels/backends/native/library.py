@@ -7,7 +7,6 @@ import itertools
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import fpmix_kernels
 from fpmix_kernels import abi
@@ -47,8 +46,8 @@ def uses_blas(device: str) -> bool:
     return hasattr(load(device), "fpmix_open_blas")
 
 
-def matmul_workspace(device: str, a: Any, b: Any, out_type: int) -> int:
-    """The bytes that a product of two `abi.QTensor`s needs."""
+def matmul_workspace(device: str, a: abi.QTensor, b: abi.QTensor, out_type: int) -> int:
+    """The bytes that a product needs."""
     measure = getattr(load(device), "fpmix_matmul_workspace", None)
     return measure(ctypes.byref(a), ctypes.byref(b), out_type) if measure else 0
 
@@ -68,7 +67,7 @@ def _supported_isas(library: ctypes.CDLL) -> list[str]:
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
-def _raise_on_error(message: Any, *_: object) -> Any:
+def _raise_on_error(message: bytes | None, *_: object) -> None:
     if message is not None:
         raise RuntimeError(f"fpmix's native kernel refused the call: {message.decode()}")
 
@@ -91,9 +90,8 @@ def open_file(path: Path, blas: str | None = None) -> ctypes.CDLL | str:
         return f"{path} was built from another version of fpmix; reinstall fpmix"
 
     is_cuda = hasattr(library, "fpmix_open_blas")
-    for name, arguments in (
-        abi.CHECKED | {"fpmix_open_blas" if is_cuda else "fpmix_select_isa": [ctypes.c_char_p]}
-    ).items():
+    setup = "fpmix_open_blas" if is_cuda else "fpmix_select_isa"
+    for name, arguments in (abi.CHECKED | {setup: [ctypes.c_char_p]}).items():
         function = getattr(library, name)
         function.argtypes, function.restype, function.errcheck = arguments, ctypes.c_char_p, _raise_on_error
     if is_cuda:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from fpmix_kernels.backends.pallas.matmul import TILE
+from fpmix_kernels.backends.pallas.tile import TILE
 
 _ROWS, _STAGES = 64, 4
 # Before jax 0.11, `load` takes an index besides the reference.
@@ -20,7 +20,7 @@ _INDEX = inspect.signature(plgpu.load).parameters.get("idx")
 _NO_INDEX = ((),) if _INDEX and _INDEX.default is _INDEX.empty else ()
 
 
-def product(a: Any, a_scale: Any, b: Any, b_scale: Any, *, interpret: Any) -> jax.Array:
+def product(a: jax.Array, a_scale: jax.Array, b: jax.Array, b_scale: jax.Array, *, interpret: object) -> jax.Array:
     if a.dtype != b.dtype:
         # Pallas has no wgmma of two formats. Both are exact in bfloat16, which runs at half the rate.
         a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
@@ -33,7 +33,7 @@ def product(a: Any, a_scale: Any, b: Any, b_scale: Any, *, interpret: Any) -> ja
     )(a, a_scale, b, b_scale)
 
 
-def _kernel(a: Any, a_scale: Any, b: Any, b_scale: Any, out: Any) -> None:
+def _kernel(a: jax.Ref, a_scale: jax.Ref, b: jax.Ref, b_scale: jax.Ref, out: jax.Ref) -> None:
     i, j = jax.lax.axis_index("rows"), jax.lax.axis_index("columns")
     rows, columns, shape = pl.ds(i * _ROWS, _ROWS), pl.ds(j * TILE, TILE), (_ROWS, TILE)
     swizzled = plgpu.TilingTransform((8, TILE // a.dtype.itemsize)), plgpu.SwizzleTransform(TILE)
@@ -42,7 +42,7 @@ def _kernel(a: Any, a_scale: Any, b: Any, b_scale: Any, out: Any) -> None:
         loaded = plgpu.load(scales, *_NO_INDEX, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
         return plgpu.layout_cast(jax.lax.broadcast_in_dim(loaded, shape, (axis,)), plgpu.Layout.WGMMA)
 
-    def step(indices: Any, a_tile: Any, b_tile: Any, total: jax.Array) -> jax.Array:
+    def step(indices: tuple[jax.Array, ...], a_tile: jax.Ref, b_tile: Any, total: jax.Array) -> jax.Array:
         def multiply(accumulator: Any) -> jax.Array:
             plgpu.wgmma(accumulator, a_tile, b_tile.transpose((1, 0)))
             # Reading it waits for the product, so the pipeline may then reuse both tiles.

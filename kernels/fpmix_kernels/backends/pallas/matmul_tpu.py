@@ -1,16 +1,14 @@
 """The FP8 product for TPUs."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from fpmix_kernels.backends.pallas.matmul import TILE
+from fpmix_kernels.backends.pallas.tile import TILE
 
 
-def product(a: Any, a_scale: Any, b: Any, b_scale: Any, *, interpret: Any) -> jax.Array:
+def product(a: jax.Array, a_scale: jax.Array, b: jax.Array, b_scale: jax.Array, *, interpret: object) -> jax.Array:
     m, n = (next(size for size in (512, 256, TILE) if len(x) % size == 0) for x in (a, b))
     return pl.pallas_call(
         _kernel,
@@ -29,7 +27,7 @@ def product(a: Any, a_scale: Any, b: Any, b_scale: Any, *, interpret: Any) -> ja
     )(a, a_scale[:, :, None], b, b_scale[:, None, :])
 
 
-def _kernel(a: Any, a_scale: Any, b: Any, b_scale: Any, out: Any) -> None:
+def _kernel(a: jax.Ref, a_scale: jax.Ref, b: jax.Ref, b_scale: jax.Ref, out: jax.Ref) -> None:
     @pl.when(pl.program_id(2) == 0)
     def _() -> None:
         out[...] = jnp.zeros_like(out)

@@ -1,7 +1,6 @@
 """Fused unscale for TPUs: the portable arithmetic, on blocks that are read and written once."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +13,16 @@ _LANES, _MOST_ROWS = 128, 1024
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
-def unscale(grads: list[Any], add_to: list[Any] | None, scale: Any, add_scale: Any, *, interpret: Any) -> Any:
+def unscale(
+    grads: list[jax.Array], add_to: list[jax.Array] | None, scale: jax.Array, add_scale: jax.Array, *, interpret: object
+) -> tuple[list[jax.Array], jax.Array, jax.Array]:
     """The results, their overflow flag and their norm."""
     inverses = portable.inverse_scale(jnp, jnp.stack([scale, add_scale]))
     results, roots, units = [], [], []
-    for inputs in zip(grads, *([] if add_to is None else [add_to]), strict=True):
-        if inputs[0].size == 0:
-            results.append(jnp.zeros_like(inputs[0], jnp.float32))
+    for i, grad in enumerate(grads):
+        inputs = (grad,) if add_to is None else (grad, add_to[i])
+        if grad.size == 0:
+            results.append(jnp.zeros_like(grad, jnp.float32))
             continue
         result, root, unit = _one(inputs, inverses, interpret)
         results.append(result)
@@ -32,18 +34,20 @@ def unscale(grads: list[Any], add_to: list[Any] | None, scale: Any, add_scale: A
     return results, ~jnp.isfinite(root).all(), portable.merged_norm(jnp, root * unit, jnp.max, jnp.sum)
 
 
-def _one(inputs: tuple[Any, ...], inverses: Any, interpret: Any) -> tuple[Any, Any, Any]:
+def _one(
+    inputs: tuple[jax.Array, ...], inverses: jax.Array, interpret: object
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """One array's result, and each block's norm as `root * unit`."""
     shape, size = inputs[0].shape, inputs[0].size
     height = min(_MOST_ROWS, pl.cdiv(size, 16 * _LANES) * 16)
     blocks = pl.cdiv(size, height * _LANES)
 
-    def as_blocks(x: Any) -> Any:
+    def as_blocks(x: jax.Array) -> jax.Array:
         # A TPU has no float16 vectors.
         x = x.astype(jnp.float32) if x.dtype == jnp.float16 else x
         return jnp.pad(x.ravel(), (0, blocks * height * _LANES - size)).reshape(-1, _LANES)
 
-    def like(rows: int) -> Any:
+    def like(rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
             (blocks * rows, _LANES), jnp.float32, manual_axis_type=jax.typeof(inputs[0]).manual_axis_type
         )
@@ -62,7 +66,7 @@ def _one(inputs: tuple[Any, ...], inverses: Any, interpret: Any) -> tuple[Any, A
     return result.ravel()[:size].reshape(shape), root[::8, 0], unit[::8, 0]
 
 
-def _kernel(inverses: Any, *refs: Any) -> None:
+def _kernel(inverses: jax.Ref, *refs: jax.Ref) -> None:
     *inputs, result, root, unit = refs
     terms = [portable.product(jnp, ref[...], jnp.full(ref.shape, inverses[i])) for i, ref in enumerate(inputs)]
     result[...] = x = terms[0] if len(terms) == 1 else portable.flushed(jnp, terms[0] + terms[1])

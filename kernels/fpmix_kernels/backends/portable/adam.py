@@ -1,39 +1,32 @@
-"""One step of Adam, and the codes of its low-bit moments."""
+"""One step of Adam.
 
-from typing import Any
+Its low-bit moments are sqrt(v) in a quadratic codec, and m / sqrt(v) in a linear one. That ratio makes a rounding
+error the same share of every element's step, whatever the gradients beside it.
+"""
 
 from fpmix_kernels import abi
-from fpmix_kernels.backends.portable import fp8, rounding
-from fpmix_kernels.backends.portable.scaling import Array, clip_factor, inverse_scale, scaled
+from fpmix_kernels.arrays import A, Namespace
+from fpmix_kernels.backends.portable import quantization, rounding
+from fpmix_kernels.backends.portable.codecs import LINEAR_INT8, QUADRATIC
+from fpmix_kernels.backends.portable.scaling import clipped, inverse_scale, scaled  # noqa: F401
 from fpmix_kernels.formats import QTensor, dtype_name
-from fpmix_kernels.moments import BLOCK, GradientCheck, Hyperparameters, Item, Moments, as_rows, layout
-
-_M_LEVELS = 127.0
-_V_LEVELS = {"uint8": 255.0, "int16": 32767.0}
+from fpmix_kernels.gradient_check import GradientCheck
+from fpmix_kernels.moments import Hyperparameters, Item, Moments
 
 
-def clipped(xp: Any, verdict: GradientCheck, max_norm: Array) -> GradientCheck:
-    """The verdict with a further clip in its factor."""
-    factor = verdict.factor * clip_factor(xp, verdict.norm * verdict.factor, max_norm)
-    # torch 2.11 cannot carry what `_replace` makes out of a compiled function.
-    return GradientCheck(verdict.scale, factor, verdict.found_inf, verdict.norm)
-
-
-def step(xp: Any, item: Item, verdict: GradientCheck, seed: Array) -> tuple[Array, Moments]:
-    """The new weight and moments; the old ones if the verdict is an overflow."""
+def step(xp: Namespace[A], item: Item[A], check: GradientCheck[A], seed: A) -> tuple[A, Moments[A]]:
+    """The new weight and moments; the old ones if the check found an overflow."""
     settings, flags, count = Hyperparameters(*item.settings), item.flags, item.steps_taken + 1
-    weight, grad = xp.astype(item.weight, xp.float32), item.grad
+    weight, grad, old = xp.astype(item.weight, xp.float32), item.grad, item.moments
     if isinstance(grad, QTensor):
-        grad = fp8.dequantize(xp, grad, xp.float32).reshape(weight.shape)
-    grad = scaled(xp, grad, inverse_scale(xp, verdict.scale)) * (
-        -verdict.factor if flags & abi.MAXIMIZE else verdict.factor
-    )
+        grad = quantization.dequantize(xp, grad, xp.float32).reshape(weight.shape)
+    grad = scaled(xp, grad, inverse_scale(xp, check.scale)) * (-check.factor if flags & abi.MAXIMIZE else check.factor)
     if flags & abi.COUPLED:
         grad = grad + weight * settings.decay
     # A larger one's square would be inf, which would freeze the weight for good.
     grad = xp.clip(grad, -(2.0**63), 2.0**63)
 
-    m, v = decode(xp, item.moments)
+    m, v = decode(xp, old)
     m = (m - m * settings.m_rate) + grad * settings.m_rate
     v = (v - v * settings.v_rate) + grad * grad * settings.v_rate
     size = xp.sqrt(v / _bias(xp, settings.v_rate, count) + settings.eps_root) + settings.eps
@@ -46,67 +39,39 @@ def step(xp: Any, item: Item, verdict: GradientCheck, seed: Array) -> tuple[Arra
         direction = direction + weight * settings.decay
     weight = weight - direction * settings.lr
 
-    moments = Moments(m, v)
-    if item.moments.v_scale is not None or item.weight.dtype != xp.float32:
+    new = Moments(m, v)
+    if old.v_scale is not None or item.weight.dtype != xp.float32:
         noise = rounding.noise_of(xp, weight, seed, count, item.number, item.first)
         weight = rounding.rounded_at_random(xp, weight, item.weight.dtype, noise)
-        if item.moments.v_scale is not None:
-            moments = encode(xp, m, v, dtype_name(item.moments.v.dtype), item.moments.v_scale.ndim - 1, noise)
-    weight, *arrays = (
-        None if old is None else xp.where(verdict.found_inf, old, new)
-        for old, new in zip((item.weight, *item.moments), (weight, *moments), strict=True)
-    )
-    return weight, Moments(*arrays)
+        if old.v_scale is not None:
+            new = encode(xp, m, v, dtype_name(old.v.dtype), old.v_scale.ndim - 1, noise)
+    weight = xp.where(check.found_inf, item.weight, weight)
+    kept = [
+        xp.where(check.found_inf, before, after) for before, after in zip(old, new, strict=True) if before is not None
+    ]
+    return weight, Moments(*kept)
 
 
-def _bias(xp: Any, rate: Array, count: Array) -> Array:
+def _bias(xp: Namespace[A], rate: A, count: A) -> A:
     """`1 - (1 - rate) ** count`, without the cancellation."""
     return -xp.expm1(xp.log1p(-rate) * xp.astype(count, xp.float32))
 
 
-def decode(xp: Any, moments: Moments) -> tuple[Array, Array]:
+def decode(xp: Namespace[A], moments: Moments[A]) -> tuple[A, A]:
     """m and v as float32."""
-    if moments.v_scale is None:
+    if moments.m_scale is None or moments.v_scale is None:
         return moments.m, moments.v
-    m, v = xp.astype(moments.m, xp.float32), xp.astype(moments.v, xp.float32)
-    sqrt_v = v * v * _spread(xp, moments.v_scale / _V_LEVELS[dtype_name(moments.v.dtype)] ** 2, v.shape)
-    return m * _spread(xp, moments.m_scale / _M_LEVELS, m.shape) * sqrt_v, sqrt_v * sqrt_v
+    sqrt_v = QUADRATIC[dtype_name(moments.v.dtype)].decode(xp, moments.v, moments.v_scale)
+    return LINEAR_INT8.decode(xp, moments.m, moments.m_scale) * sqrt_v, sqrt_v * sqrt_v
 
 
-def encode(xp: Any, m: Array, v: Array, v_dtype: str, leading: int | None = None, noise: Any = None) -> Moments:
+def encode(
+    xp: Namespace[A], m: A, v: A, v_dtype: str, leading: int | None = None, noise: A | None = None
+) -> Moments[A]:
     """Float32 m and v as they are stored. With no `noise`, each is rounded to its nearest code."""
     if v_dtype == "float32":
         return Moments(m, v)
-    scale_shape, levels = layout(v.shape, v_dtype, leading).v_scale[0], _V_LEVELS[v_dtype]
-    sqrt_v = xp.sqrt(v)
-    v_scale = _block_max(xp, sqrt_v, scale_shape)
-    unit = v_scale / levels**2
-    squared = sqrt_v * _spread(xp, _reciprocal(xp, unit), v.shape)
-    below = xp.floor(xp.clip(xp.sqrt(squared), None, levels - 1))
-    low, high = (below * below) ** 2, ((below + 1) * (below + 1)) ** 2
-    chance = 0.5 if noise is None else rounding.fraction(xp, rounding.remixed(noise), 24)
-    # Unbiased in v, and never zero for a positive value.
-    code = xp.where(chance * (high - low) < squared * squared - low, below + 1, below)
-    code = xp.where(sqrt_v > 0, xp.clip(code, 1.0, None), 0.0)
-
-    stored = code * code * _spread(xp, unit, v.shape)
-    relative = xp.where(stored > 0, m / stored, 0.0)
-    m_scale = _block_max(xp, xp.abs(relative), scale_shape)
-    size = xp.clip(xp.abs(relative) * _spread(xp, _reciprocal(xp, m_scale / _M_LEVELS), m.shape), None, _M_LEVELS)
-    size = rounding.whole(xp, size, 0.5 if noise is None else rounding.fraction(xp, noise, 16))
-    return Moments(
-        xp.astype(xp.copysign(size, relative), xp.int8), xp.astype(code, getattr(xp, v_dtype)), m_scale, v_scale
-    )
-
-
-def _reciprocal(xp: Any, unit: Array) -> Array:
-    return xp.where(unit >= 2.0**-126, 1 / unit, 0.0)
-
-
-def _block_max(xp: Any, x: Array, scale_shape: Any) -> Array:
-    rows = x.reshape(*scale_shape[:-1], as_rows(x.shape, scale_shape)[1])
-    return xp.amax(fp8.tiled(xp, rows, (1, BLOCK)), (-3, -1)).reshape(scale_shape)
-
-
-def _spread(xp: Any, scales: Array, shape: Any) -> Array:
-    return xp.repeat(scales, BLOCK, -1)[..., : as_rows(shape, scales.shape)[1]].reshape(shape)
+    v_codes, v_scale = QUADRATIC[v_dtype].encode(xp, xp.sqrt(v), noise, leading)
+    sqrt_v = QUADRATIC[v_dtype].decode(xp, v_codes, v_scale)
+    m_codes, m_scale = LINEAR_INT8.encode(xp, xp.where(sqrt_v > 0, m / sqrt_v, 0.0), noise, leading)
+    return Moments(m_codes, v_codes, m_scale, v_scale)

@@ -1,25 +1,24 @@
 """Unscaling, norms, clipping and the scale's rule."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from fpmix_kernels.arrays import A, Namespace
+from fpmix_kernels.gradient_check import GradientCheck
 from fpmix_kernels.scale_rule import LARGEST_SCALE, SMALLEST_SCALE, ScalerState, replaced
 
-Array = Any
 
-
-def widened(xp: Any, x: Array) -> Array:
+def widened(xp: Namespace[A], x: A) -> A:
     """Half precision as float32; anything wider as it is."""
     return xp.astype(x, xp.float32) if x.dtype in (xp.float16, xp.bfloat16) else x
 
 
-def scaled(xp: Any, x: Array, scale: Array) -> Array:
+def scaled(xp: Namespace[A], x: A, scale: A) -> A:
     """`x * scale`, in float32 at least: a half-precision loss would overflow."""
     x = widened(xp, x)
     return x * xp.astype(scale, x.dtype)
 
 
-def inverse_scale(xp: Any, scale: Array) -> Array:
+def inverse_scale(xp: Namespace[A], scale: A) -> A:
     """NaN for an unusable scale: a reciprocal of zero would pass for a clean step of zero gradients."""
     inverse = 1.0 / scale
     if xp.__name__ == "jax.numpy":
@@ -27,7 +26,7 @@ def inverse_scale(xp: Any, scale: Array) -> Array:
     return xp.where((scale >= SMALLEST_SCALE) & (scale <= LARGEST_SCALE), inverse, xp.nan)
 
 
-def rounded_exactly(xp: Any, x: Array, inverse: Array) -> Array:
+def rounded_exactly(xp: Namespace[A], x: A, inverse: A) -> A:
     """`1 / x`, from an `inverse` that may be two places off, as XLA's is on a GPU."""
     divisor, bits = (x.view(xp.int32) & 0x7FFFFF) | 0x800000, inverse.view(xp.int32)
     # The mantissas' product should be a high power of two, so its low 32 bits are its error.
@@ -37,12 +36,12 @@ def rounded_exactly(xp: Any, x: Array, inverse: Array) -> Array:
     return inverse + (bits.view(xp.float32) - inverse.view(xp.int32).view(xp.float32))
 
 
-def flushed(xp: Any, x: Array) -> Array:
+def flushed(xp: Namespace[A], x: A) -> A:
     """Subnormals as zeros of the same sign."""
     return xp.where(xp.abs(x) < xp.finfo(x.dtype).tiny, x * 0.0, x)
 
 
-def product(xp: Any, x: Array, factor: Array) -> Array:
+def product(xp: Namespace[A], x: A, factor: A) -> A:
     """`x * factor` as a processor that flushes subnormals computes it."""
     x = flushed(xp, widened(xp, x))
     factor = xp.astype(factor, x.dtype)
@@ -52,9 +51,7 @@ def product(xp: Any, x: Array, factor: Array) -> Array:
     return xp.where(underflows, xp.copysign(xp.zeros_like(x), x), x * factor)
 
 
-def unscale(
-    xp: Any, grads: Sequence[Array], scale: Array, add_to: Sequence[Array] | None, add_scale: Array
-) -> list[Array]:
+def unscale(xp: Namespace[A], grads: Sequence[A], scale: A, add_to: Sequence[A] | None, add_scale: A) -> list[A]:
     """`grad / scale + add_to / add_scale` for each real gradient."""
     inverse = inverse_scale(xp, scale)
     results = [product(xp, grad, inverse) for grad in grads]
@@ -64,7 +61,7 @@ def unscale(
     return [flushed(xp, x + product(xp, a, inverse)) for x, a in zip(results, add_to, strict=True)]
 
 
-def measure(xp: Any, arrays: Sequence[Array], like: Array) -> tuple[Array, Array]:
+def measure(xp: Namespace[A], arrays: Sequence[A], like: A) -> tuple[A, A]:
     """Whether any value is non-finite, and the L2 norm of all. `like` is a float32 scalar."""
     parts = [root_of_squares(xp, widened(xp, x), xp.max, xp.sum) for x in arrays if 0 not in x.shape]
     if not parts:
@@ -73,22 +70,20 @@ def measure(xp: Any, arrays: Sequence[Array], like: Array) -> tuple[Array, Array
     return merge(xp, flags, [xp.astype(root * unit, xp.float32) for root, unit in parts])
 
 
-def merge(xp: Any, flags: Sequence[Array], norms: Sequence[Array]) -> tuple[Array, Array]:
+def merge(xp: Namespace[A], flags: Sequence[A], norms: Sequence[A]) -> tuple[A, A]:
     """The overflow flag and norm of a whole, from those of its parts."""
     if len(flags) == 1:
         return flags[0], norms[0]
     return xp.any(xp.stack(list(flags))), merged_norm(xp, xp.stack(list(norms)), xp.max, xp.sum)
 
 
-def merged_norm(xp: Any, norms: Array, largest: Callable[..., Array], total: Callable[..., Array]) -> Array:
+def merged_norm(xp: Namespace[A], norms: A, largest: Callable[[A], A], total: Callable[[A], A]) -> A:
     """The norm of norms. The two reductions may run over an array or across devices."""
     root, unit = root_of_squares(xp, norms, largest, total)
     return root * unit
 
 
-def root_of_squares(
-    xp: Any, x: Array, largest: Callable[..., Array], total: Callable[..., Array]
-) -> tuple[Array, Array]:
+def root_of_squares(xp: Namespace[A], x: A, largest: Callable[[A], A], total: Callable[[A], A]) -> tuple[A, A]:
     """The norm as `root * unit`, where `root` is finite exactly if all of `x` is."""
     # In units of the largest value no square overflows. A NaN that the maximum loses is in the sum.
     tiny = float(xp.finfo(x.dtype).tiny)
@@ -97,15 +92,22 @@ def root_of_squares(
     return xp.sqrt(total(relative * relative)), unit
 
 
-def clip_factor(xp: Any, norm: Array, max_norm: Array) -> Array:
+def clip_factor(xp: Namespace[A], norm: A, max_norm: A) -> A:
     """What gradients of norm `norm` are multiplied by. Both arguments are float32 scalars."""
     return xp.where(norm + 1e-6 <= max_norm, 1.0, max_norm / (norm + 1e-6))
 
 
+def clipped(xp: Namespace[A], check: GradientCheck[A], max_norm: A) -> GradientCheck[A]:
+    """The check, with a further clip in its factor."""
+    factor = check.factor * clip_factor(xp, check.norm * check.factor, max_norm)
+    # torch 2.11 cannot carry what `_replace` makes out of a compiled function.
+    return GradientCheck(check.scale, factor, check.found_inf, check.norm)
+
+
 def update_scale(
-    xp: Any,
+    xp: Namespace[A],
     state: ScalerState,
-    found_inf: Array,
+    found_inf: A,
     *,
     growth_factor: float,
     backoff_factor: float,
@@ -136,7 +138,7 @@ def update_scale(
     )
 
 
-def p_norm(xp: Any, x: Array, p: float) -> Array:
+def p_norm(xp: Namespace[A], x: A, p: float) -> A:
     """The p-norm of a non-empty array. In units of its largest value, no power overflows."""
     x = xp.abs(widened(xp, x))
     largest = xp.max(x)

@@ -1,14 +1,24 @@
 """Scales as cuBLASLt reads them: `blas_scale` in `abi.h`."""
 
-from typing import Any
+from collections.abc import Sequence
 
-from fpmix_kernels.backends.portable.scaling import Array
-from fpmix_kernels.formats import QTensor, blas_scale_layout
+from fpmix_kernels.arrays import A, Namespace, Shape
+from fpmix_kernels.formats import Block, QTensor, grid_shape
 
 
-def laid_out(xp: Any, q: QTensor) -> Array:
+def layout(shape: Sequence[int], block: Block) -> tuple[Shape, str]:
+    """Their shape and dtype, for a matrix with several scales in each row."""
+    down, across = grid_shape(shape, (128, 128))
+    if block == (1, 32):
+        return (down, across, 32, 4, 4), "uint8"
+    if block == (1, 128):
+        return (across, down * 128), "float32"
+    return (down, (across + 3) // 4 * 4), "float32"
+
+
+def laid_out(xp: Namespace[A], q: QTensor[A]) -> A:
     """Those of a matrix with several scales in each row. The padding is ones."""
-    shape, _ = blas_scale_layout(q.data.shape, q.block)
+    shape, _ = layout(q.data.shape, q.block)
     if q.block == (128, 128):
         return _padded(xp, q.scale, *shape)
     if q.block == (1, 128):
@@ -20,5 +30,5 @@ def laid_out(xp: Any, q: QTensor) -> Array:
     return xp.permute_dims(exponents.reshape(down, 4, 32, across, 4), (0, 3, 2, 1, 4))
 
 
-def _padded(xp: Any, scale: Array, rows: int, columns: int) -> Array:
+def _padded(xp: Namespace[A], scale: A, rows: int, columns: int) -> A:
     return xp.pad(scale, [(0, rows - scale.shape[0]), (0, columns - scale.shape[1])], constant_values=1)

@@ -1,16 +1,37 @@
 """The Pallas kernels as torch operators. They reach JAX through DLPack, and load it at their first use."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from fpmix_kernels.formats import as_block_of_tile, dtype_name
-from fpmix_torch._backends import native, native_fp8, native_scaling
+from fpmix_kernels.backends.native.arguments import as_block, as_tile
+from fpmix_kernels.backends.table import PALLAS
+from fpmix_kernels.formats import QTensor, dtype_name
+from fpmix_torch._backends import native_fp8, native_scaling, operators
+from fpmix_torch._backends.bindings.base import Binding, Tensors
+
+if TYPE_CHECKING:
+    import jax
 
 
-def _to_jax(x: Tensor) -> Any:
+class Pallas(Binding):
+    backend = PALLAS
+
+    def matmul_nt(self, a: QTensor[Tensor], b: QTensor[Tensor], dtype: torch.dtype, fast_accumulation: bool) -> Tensor:
+        return _matmul_nt_operator(a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block), dtype)
+
+    def unscale(
+        self, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor
+    ) -> tuple[Tensors, Tensor, Tensor]:
+        return _unscale_operator(grads, scale, add_to, add_scale)
+
+
+BINDING = Pallas()
+
+
+def _to_jax(x: Tensor) -> "jax.Array":
     import jax
 
     # As integers, which every version of DLPack knows. Both sides order their streams as they hand over.
@@ -20,12 +41,14 @@ def _to_jax(x: Tensor) -> Any:
         return jax.dlpack.from_dlpack(raw.clone() if raw.data_ptr() % 64 else raw).view(dtype_name(x.dtype))
 
 
-def _to_torch(x: Any) -> Tensor:
+def _to_torch(x: "jax.Array") -> Tensor:
     # A copy, made after JAX is done: it then has no more use for the tensors that it borrowed.
     return torch.from_dlpack(x.block_until_ready()).clone()
 
 
-def _unscale(grads: list[Tensor], scale: Tensor, add_to: list[Tensor], add_scale: Tensor) -> Any:
+def _unscale(
+    grads: list[Tensor], scale: Tensor, add_to: list[Tensor], add_scale: Tensor
+) -> tuple[Tensors, Tensor, Tensor]:
     from fpmix_kernels.backends.pallas.unscale import unscale
 
     arrays = list(map(_to_jax, grads)), list(map(_to_jax, add_to)) or None, _to_jax(scale), _to_jax(add_scale)
@@ -45,11 +68,13 @@ def _matmul_nt(
 ) -> Tensor:
     from fpmix_kernels.backends.pallas.matmul import matmul_nt
 
-    blocks = as_block_of_tile(a_tile), as_block_of_tile(b_tile)
+    blocks = as_block(a_tile), as_block(b_tile)
     arrays = map(_to_jax, (a, a_scale, b, b_scale))
     result = matmul_nt(*arrays, blocks=blocks, dtype=dtype_name(dtype), hopper=a.is_cuda, interpret=a.is_cpu)
     return _to_torch(result).to(a.device)
 
 
-unscale = native.define(f"pallas_{native_scaling.UNSCALE}", _unscale, native_scaling.unscaled_like)
-matmul_nt = native.define(f"pallas_matmul_nt({native_fp8.OPERANDS}) -> Tensor", _matmul_nt, native_fp8.multiplied)
+_unscale_operator = operators.define(f"pallas_{native_scaling.UNSCALE}", _unscale, native_scaling.unscaled_like)
+_matmul_nt_operator = operators.define(
+    f"pallas_matmul_nt({native_fp8.OPERANDS}) -> Tensor", _matmul_nt, native_fp8.multiplied
+)

@@ -1,0 +1,95 @@
+"""The portable back end in `jax.numpy`, written so that XLA keeps every rounding."""
+
+import contextlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from fpmix._backends.bindings.base import Binding, Stepped, Unscaled
+from fpmix_kernels.backends.entry import Work
+from fpmix_kernels.backends.portable import adam, quantization, scaling
+from fpmix_kernels.backends.selection import is_all_fp8
+from fpmix_kernels.backends.table import PORTABLE
+from fpmix_kernels.formats import Block, QTensor, Sides
+from fpmix_kernels.gradient_check import GradientCheck
+from fpmix_kernels.moments import Item
+
+# The dimension numbers of `a[M, K] · b[N, K]ᵀ`.
+NT = (((1,), (1,)), ((), ()))
+
+
+class Portable(Binding):
+    backend = PORTABLE
+
+    def quantize(
+        self, x: jax.Array, format: str, block: Block, scale: jax.Array | None, straight: bool, transposed: bool
+    ) -> Sides[jax.Array]:
+        return behind_barriers(quantization.quantize(jnp, as_stored(x), format, block, scale, straight, transposed))
+
+    def dequantize(self, q: QTensor[jax.Array], dtype: np.dtype) -> jax.Array:
+        return quantization.dequantize(jnp, q, dtype)
+
+    def matmul_nt(self, work: Work, a: QTensor[jax.Array], b: QTensor[jax.Array]) -> jax.Array:
+        if self.platform != "cpu" and is_all_fp8(work):
+            return in_bf16(work, a, b)
+        # An accelerator rounds float32 operands unless it is told not to. Only FP8's are exact even then.
+        with contextlib.nullcontext() if is_all_fp8(work) else jax.default_matmul_precision("highest"):
+            return as_stored(quantization.matmul_nt(jnp, a, b, work.dtype)).astype(work.dtype)
+
+    def unscale(
+        self, grads: list[jax.Array], add_to: list[jax.Array] | None, scale: jax.Array, add_scale: jax.Array
+    ) -> Unscaled:
+        results = scaling.unscale(jnp, grads, scale, add_to, add_scale)
+        return results, *scaling.measure(jnp, results, scale)
+
+    def measure(self, grads: list[jax.Array], scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.unscale(grads, None, scale, jnp.float32(1))[1:]
+
+    def adam(self, items: Sequence[Item[jax.Array]], check: GradientCheck[jax.Array], seed: jax.Array) -> list[Stepped]:
+        return [adam.step(jnp, item, check, seed) for item in items]
+
+
+BINDING = Portable
+# What gives every operation its derivative, on any platform.
+SPECIFICATION = Portable("cpu")
+
+
+def as_stored(x: jax.Array) -> jax.Array:
+    """`x` as float32. XLA would drop the rounding of a half-precision value that is widened again, but keeps this."""
+    info, wide = jnp.finfo(x.dtype), x.astype(jnp.float32)
+    if x.dtype == jnp.bfloat16:
+        return jax.lax.reduce_precision(wide, info.nexp, info.nmant)
+    # `reduce_precision` would flush float16's subnormals.
+    return wide if x.dtype == jnp.float32 else jax.lax.optimization_barrier(x).astype(jnp.float32)
+
+
+def behind_barriers(sides: Sides[jax.Array]) -> Sides[jax.Array]:
+    """On a GPU, XLA would drop a cast to FP8 that is widened again."""
+    first, second = (q and QTensor(jax.lax.optimization_barrier(q.data), q.scale, q.block) for q in sides)
+    return first, second
+
+
+def bf16_matmul_nt(a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Sums in float32."""
+    return jax.lax.dot_general(a, b, NT, preferred_element_type=_written_as(dtype)).astype(dtype)
+
+
+def in_bf16(work: Work, a: QTensor[jax.Array], b: QTensor[jax.Array]) -> jax.Array:
+    left, right = (quantization.dequantize(jnp, q, "bfloat16") for q in (a, b))
+    return bf16_matmul_nt(left, right, work.dtype)
+
+
+def in_fp8(work: Work, a: QTensor[jax.Array], b: QTensor[jax.Array]) -> jax.Array:
+    """XLA's own FP8 product of the codes. It fuses the scales into whatever reads the result."""
+    # On FP8 operands, the precision only says whether to accumulate fast.
+    precision = jax.lax.Precision.DEFAULT if work.fast_accumulation else jax.lax.Precision.HIGHEST
+    sums = jax.lax.dot_general(a.data, b.data, NT, precision, preferred_element_type=_written_as(work.dtype))
+    return quantization.times_scales(jnp, as_stored(sums), a.scale, b.scale.T).astype(work.dtype)
+
+
+def _written_as(dtype: DTypeLike) -> DTypeLike:
+    """Sums beyond float16's range must survive until they are scaled."""
+    return jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32

@@ -1,0 +1,139 @@
+"""Casts to and from any format, and the product of two such matrices."""
+
+from collections.abc import Callable
+
+from fpmix_kernels.arrays import A, DType, Namespace, Shape
+from fpmix_kernels.backends.portable.scaling import flushed, inverse_scale, product
+from fpmix_kernels.formats import FORMATS, Block, Format, QTensor, Sides, as_matrices, format_of, grid_shape, is_square
+
+
+def quantize(
+    xp: Namespace[A],
+    x: A,
+    format: str,
+    block: Block,
+    scale: A | None,
+    straight: bool,
+    transposed: bool,
+    settle: Callable[[A], A] = lambda codes: codes,
+) -> Sides[A]:
+    """Only the codes are transposed, which are the fewest bytes. `settle` sees them while they lie as `x` does."""
+    description = FORMATS[format]
+    first = second = None
+    if straight or (transposed and is_square(block)):
+        codes, scale = _codes_and_scales(xp, xp.astype(x, xp.float32), description, block, scale)
+        codes = settle(codes)
+        if straight:
+            first = QTensor(_packed(xp, codes, description), scale, block)
+        if transposed and is_square(block):
+            second = QTensor(_packed(xp, codes.mT, description), scale if block is None else scale.mT, block)
+    if transposed and not is_square(block):
+        x = xp.astype(x, xp.float32)
+        scale = _scales_of(xp, x.mT, description, block)
+        codes = settle(_codes(xp, x, spread(xp, 1.0 / scale, x.mT.shape, block).mT, description))
+        second = QTensor(_packed(xp, codes.mT, description), scale, block)
+    return first, second
+
+
+def dequantize(xp: Namespace[A], q: QTensor[A], dtype: DType | str) -> A:
+    format = FORMATS[format_of(q.data)]
+    values = format.decode(xp, _unpacked(xp, q.data, format))
+    return xp.astype(product(xp, values, spread(xp, q.scale, values.shape, q.block)), dtype)
+
+
+def matmul_nt(xp: Namespace[A], a: QTensor[A], b: QTensor[A], dtype: DType | str) -> A:
+    # FP8 times a power of two is exact even in bfloat16, so no device's reduced precision rounds it.
+    left, right = dequantize(xp, a, xp.float32), dequantize(xp, b, xp.float32)
+    if left.shape[1] != right.shape[1]:  # One of them was padded to whole bytes.
+        terms = min(left.shape[1], right.shape[1])
+        left, right = left[:, :terms], right[:, :terms]
+    return xp.astype(left @ right.T, dtype)
+
+
+def rounded_to_odd(xp: Namespace[A], x: A) -> A:
+    """The upper 16 bits of float32 `x`, of which the last is set if any lower one is.
+
+    As a bfloat16 this has the same FP8 codes and scales as `x`. Rounded to nearest, it could land on a tie.
+    """
+    bits = x.view(xp.int32)
+    return xp.astype(((bits & 0xFFFF) + 0xFFFF | bits) >> 16, xp.int16)
+
+
+def times_scales(xp: Namespace[A], sums: A, a_scale: A, b_scale: A) -> A:
+    """The sums of products of codes, times both scales.
+
+    Either scale alone, or the two multiplied, may leave float32's range where the result does not. So each is
+    applied in two halves.
+    """
+    a_half, b_half = _half_the_exponent(xp, a_scale), _half_the_exponent(xp, b_scale)
+    return sums * (a_half * b_half) * ((a_scale / a_half) * (b_scale / b_half))
+
+
+def tiled(xp: Namespace[A], x: A, block: tuple[int, int]) -> A:
+    """`x` padded with zeros, as (..., tiles down, tile height, tiles across, tile width)."""
+    _, rows, columns = as_matrices(x.shape)
+    down, across = grid_shape((rows, columns), block)
+    height, width = block[0], columns if block[1] == -1 else block[1]
+    x = x.reshape(*x.shape[:-2], rows, columns)
+    x = xp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, down * height - rows), (0, across * width - columns)])
+    return x.reshape(*x.shape[:-2], down, height, across, width)
+
+
+def spread(xp: Namespace[A], grid: A, shape: Shape, block: Block) -> A:
+    """Each tile's value, in a shape that broadcasts to `shape`."""
+    if block is None or block[1] == -1:
+        return grid
+    grid = xp.repeat(grid, block[1], -1)[..., : shape[-1]]
+    if block[0] == 1 or len(shape) < 2:
+        return grid
+    return xp.repeat(grid, block[0], -2)[..., : shape[-2], :]
+
+
+def _codes_and_scales(xp: Namespace[A], x: A, format: Format, block: Block, given: A | None) -> tuple[A, A]:
+    if given is None:
+        scale = _scales_of(xp, x, format, block)
+    else:
+        usable = ((given.view(xp.int32) & 0x7FFFFF) == 0) & xp.isfinite(inverse_scale(xp, given))
+        scale, x = xp.where(usable, given, xp.nan), xp.where(xp.isfinite(x), x, xp.nan)
+    return _codes(xp, x, spread(xp, 1.0 / scale, x.shape, block), format), scale
+
+
+def _scales_of(xp: Namespace[A], x: A, format: Format, block: Block) -> A:
+    return format.scales.for_tiles(xp, _tile_max(xp, x.view(xp.int32) & 0x7FFFFFFF, block), format.largest)
+
+
+def _codes(xp: Namespace[A], x: A, inverse: A, format: Format) -> A:
+    return format.encode(xp, xp.clip(flushed(xp, x) * inverse, -format.largest, format.largest))
+
+
+def _tile_max(xp: Namespace[A], magnitudes: A, block: Block) -> A:
+    """As integers, magnitudes keep their order and NaN comes last, so a maximum cannot lose one."""
+    grid = grid_shape(magnitudes.shape, block)
+    if 0 in magnitudes.shape:
+        return xp.broadcast_to(xp.sum(magnitudes, dtype=xp.int32), grid)
+    if block is None:
+        return xp.max(magnitudes)
+    return xp.amax(tiled(xp, magnitudes, block), (-3, -1)).reshape(grid)
+
+
+def _packed(xp: Namespace[A], codes: A, format: Format) -> A:
+    """A row that does not fill its last byte ends in zeros, which add nothing to a product."""
+    if format.packing == 1:
+        return codes
+    codes = xp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % format.packing)])
+    packed = codes[..., :: format.packing]
+    for place in range(1, format.packing):
+        packed = packed | (codes[..., place :: format.packing] << place * format.bits)
+    return packed
+
+
+def _unpacked(xp: Namespace[A], data: A, format: Format) -> A:
+    if format.packing == 1:
+        return data
+    places = [(data[..., None] >> place * format.bits) & (2**format.bits - 1) for place in range(format.packing)]
+    return xp.concatenate(places, -1).reshape(*data.shape[:-1], data.shape[-1] * format.packing)
+
+
+def _half_the_exponent(xp: Namespace[A], scale: A) -> A:
+    biased = scale.view(xp.int32) >> 23 & 0xFF
+    return ((biased + 127) >> 1 << 23).view(xp.float32)

@@ -7,12 +7,17 @@ from fpmix_kernels.arrays import A
 from fpmix_kernels.formats import QTensor
 
 
-class PublicOps(Protocol[A]):
-    """`fpmix.ops` or `fpmix_torch.ops`."""
+class CastOps(Protocol[A]):
+    """The casts alone."""
 
     @property
     def quantize(self) -> Callable[..., QTensor[A]]: ...
     @property
     def dequantize(self) -> Callable[..., A]: ...
+
+
+class PublicOps(CastOps[A], Protocol[A]):
+    """`fpmix.ops` or `fpmix_torch.ops`."""
+
     @property
     def unscale(self) -> Callable[..., tuple[list[A], A, A]]: ...

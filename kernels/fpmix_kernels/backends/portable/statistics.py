@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple
 from fpmix_kernels.arrays import A, Namespace
 from fpmix_kernels.formats import FORMATS, Cast
 from fpmix_kernels.formats.table import POWERS_OF_TWO
-from fpmix_kernels.public_ops import PublicOps
+from fpmix_kernels.public_ops import CastOps
 
 EXPONENTS = 256
 # A little below float16's largest value.
@@ -31,7 +31,7 @@ class Meter(NamedTuple, Generic[A]):
     """The measurements, in one framework. Here a `Cast` may also name a dtype as its format."""
 
     xp: Namespace[A]
-    ops: PublicOps[A]
+    ops: CastOps[A]
     barrier: Callable[[A], A]
     """Keeps a compiler from dropping a cast that is widened again."""
     histogram: Callable[[A], A]

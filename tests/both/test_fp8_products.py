@@ -1,5 +1,6 @@
 """`matmul_nt` and `dot`."""
 
+import dataclasses
 import itertools
 import pickle
 
@@ -12,6 +13,7 @@ import fp8_reference as reference
 import fpmix_torch
 from fp8_reference import BLOCKS, RECIPES, wide
 from fpmix import Recipe
+from fpmix_core.policy.recipe import spec_of
 from support import DEVICE, PRODUCT_ERROR, assert_same_bits, normal, relative_error, to_numpy
 
 
@@ -121,10 +123,18 @@ def test_a_recipe_can_be_varied(fw, backend):
 
 
 def test_fast_accumulation_is_the_default_where_a_recipe_has_it():
-    assert [name for name in RECIPES if Recipe(name).fast_accumulation] == ["tensorwise", "rowwise"]
+    assert [name for name in RECIPES if spec_of(Recipe(name)).fast_accumulation] == ["tensorwise", "rowwise"]
     exact = Recipe("rowwise", fast_accumulation=False)
     assert str(exact) == "fp8:rowwise, no fast accumulation"
     assert pickle.loads(pickle.dumps(exact)) == exact != Recipe("rowwise")
+    assert len({Recipe("rowwise"), Recipe("rowwise", fast_accumulation=True)}) == 1
+
+
+def test_a_recipe_whose_name_is_replaced_keeps_a_choice_of_accumulation_but_not_a_default():
+    for old, new in itertools.permutations(RECIPES, 2):
+        assert dataclasses.replace(Recipe(old, grad_format="e5m2"), name=new) == Recipe(new, grad_format="e5m2")
+    exact = dataclasses.replace(Recipe("blockwise", fast_accumulation=False), name="rowwise")
+    assert exact == Recipe("rowwise", fast_accumulation=False)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fpmix_core import tables
-from fpmix_core.policy.recipe import as_recipe, choice_for
+from fpmix_core.policy.recipe import choice_for, recipe_printed_as
 from fpmix_kernels.backends.selection import Choice, Work
 from fpmix_kernels.pickling import pickled_as
 
@@ -48,16 +48,16 @@ class Explanation:
     rows: tuple[Product, ...]
     untouched: tuple[Untouched, ...]
     notes: tuple[str, ...] = ()
-    """Each FP8 recipe in use that runs on the portable back end, and why."""
+    """Each recipe in use that does not run on the native back end, with where it runs and why."""
 
     @classmethod
     def of(cls, rows: Sequence[Product | Untouched], choose: Callable[[Work], Choice]) -> "Explanation":
         products = tuple(row for row in rows if isinstance(row, Product))
-        names = dict.fromkeys(row.precision.partition(",")[0] for row in products if row.precision.startswith("fp8"))
-        choices = {name: choice_for(as_recipe(name), choose) for name in names}
-        notes = [
-            f"{name} runs on the portable back end: {c.reason}" for name, c in choices.items() if c.name == "portable"
-        ]
+        notes = []
+        for precision in dict.fromkeys(row.precision for row in products):
+            recipe = recipe_printed_as(precision)
+            if recipe is not None and not (choice := choice_for(recipe, choose)).is_default:
+                notes.append(f"{precision} runs on the {choice.name} back end: {choice.reason}")
         return cls(products, tuple(row for row in rows if isinstance(row, Untouched)), tuple(notes))
 
     def __repr__(self) -> str:

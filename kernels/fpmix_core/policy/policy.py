@@ -118,7 +118,9 @@ def policy_without_fp8(policy: Policy) -> Policy:
 
 
 def _as_compute(argument: str, value: object) -> Compute:
-    return as_recipe(value) if names_a_recipe(value) else as_precision(argument, value, _FP8_CHOICES)
+    if names_a_recipe(value):
+        return as_recipe(value)
+    return as_precision(argument, value, _FP8_CHOICES)
 
 
 def _as_rules(rules: object) -> tuple[tuple[str, Compute], ...]:

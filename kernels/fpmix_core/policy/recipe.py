@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from fpmix_kernels.backends.entry import Work
 from fpmix_kernels.backends.selection import Choice
@@ -28,7 +28,7 @@ RECIPES = {
 
 
 @pickled_as("fpmix.config.Recipe")
-@dataclasses.dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True, init=False, eq=False)
 class Recipe:
     """The formats and scales of an FP8 product and its two gradients. It holds no state.
 
@@ -37,13 +37,14 @@ class Recipe:
         grad_format: The output gradient's format. The default is "e5m2" for tensorwise, else "e4m3".
         fp8_weight_grad: If false, the weight's gradient is a bfloat16 product.
         fast_accumulation: Lets a GPU's tensor cores keep the forward product's running sums in fewer bits than
-            float32, which is faster. The default is true for tensorwise and rowwise; the others cannot.
+            float32, which is faster. `None` does so where the recipe can: tensorwise and rowwise.
     """
 
     name: str
     grad_format: str
     fp8_weight_grad: bool
-    fast_accumulation: bool
+    fast_accumulation: bool | None
+    """As it was given, so that `dataclasses.replace` does not take one recipe's default to another."""
 
     def __init__(
         self,
@@ -55,11 +56,10 @@ class Recipe:
     ) -> None:
         if not isinstance(name, str) or name not in RECIPES:
             raise ValueError(f"{name!r} is not a recipe. Choose from: {', '.join(map(repr, RECIPES))}.")
-        if fast_accumulation is None:
-            fast_accumulation = _can_accumulate_fast(name)
-        for argument, value in (("fp8_weight_grad", fp8_weight_grad), ("fast_accumulation", fast_accumulation)):
-            if not isinstance(value, bool):
-                raise TypeError(f"{argument} must be True or False, not {value!r}.")
+        if not isinstance(fp8_weight_grad, bool):
+            raise TypeError(f"fp8_weight_grad must be True or False, not {fp8_weight_grad!r}.")
+        if fast_accumulation is not None and not isinstance(fast_accumulation, bool):
+            raise TypeError(f"fast_accumulation must be True or False, not {fast_accumulation!r}.")
         if fast_accumulation and not _can_accumulate_fast(name):
             raise ValueError(
                 f"{name} scales its sums as it goes, so it has no fast accumulation. "
@@ -82,19 +82,27 @@ class Recipe:
         """A pickle that lacks a field gets its default."""
         Recipe.__init__(self, **fields)
 
+    def __eq__(self, other: object) -> bool:
+        """A default equals the same value spelt out."""
+        return isinstance(other, Recipe) and (self.name, spec_of(self)) == (other.name, spec_of(other))
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.grad_format, self.fp8_weight_grad))
+
     def __str__(self) -> str:
         words = [label_of(self.name)]
         if self.grad_format != RECIPES[self.name].dy.format:
             words.append(f"{self.grad_format} dy")
         if not self.fp8_weight_grad:
             words.append("bf16 dw")
-        if self.fast_accumulation != _can_accumulate_fast(self.name):
+        if self.fast_accumulation is False and _can_accumulate_fast(self.name):
             words.append("no fast accumulation")
         return ", ".join(words)
 
 
 def _can_accumulate_fast(name: str) -> bool:
-    return not has_scales_along_rows(RECIPES[name].x.block)
+    x, w, _ = RECIPES[name]
+    return not (has_scales_along_rows(x.block) or has_scales_along_rows(w.block))
 
 
 def label_of(name: str) -> str:
@@ -102,7 +110,7 @@ def label_of(name: str) -> str:
     return f"fp8:{name}" if FORMATS[RECIPES[name].w.format].is_fp8 else name
 
 
-def names_a_recipe(value: object) -> bool:
+def names_a_recipe(value: object) -> TypeGuard[Recipe | str]:
     """Whether a policy's precision is meant as a recipe. If it is a misspelt one, `as_recipe` says so."""
     if not isinstance(value, str):
         return isinstance(value, Recipe)
@@ -134,10 +142,11 @@ def recipe_printed_as(text: str) -> Recipe | None:
 
 def spec_of(recipe: Recipe) -> Spec:
     x, w, dy = RECIPES[recipe.name]
-    return Spec(x, w, Cast(recipe.grad_format, dy.block), recipe.fp8_weight_grad, recipe.fast_accumulation)
+    is_fast = _can_accumulate_fast(recipe.name) if recipe.fast_accumulation is None else recipe.fast_accumulation
+    return Spec(x, w, Cast(recipe.grad_format, dy.block), recipe.fp8_weight_grad, is_fast)
 
 
 def choice_for(recipe: Recipe, choose: Callable[[Work], Choice]) -> Choice:
-    """The back end of the recipe's products: the portable one if any of them runs there."""
+    """The back end of the recipe's products: if any of them leaves the default, that one's."""
     choices = [choose(work) for work in products(spec_of(recipe), "bfloat16")]
-    return next((choice for choice in choices if choice.is_portable), choices[0])
+    return next((choice for choice in choices if not choice.is_default), choices[0])

@@ -25,8 +25,8 @@ class Choice(NamedTuple):
     """Whether a faster back end was passed over for that."""
 
     @property
-    def is_portable(self) -> bool:
-        return self.name == PORTABLE.name
+    def is_default(self) -> bool:
+        return self.name == NATIVE.name
 
 
 def request_for(backend: Request | str | None) -> Request:

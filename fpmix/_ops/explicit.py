@@ -1,0 +1,66 @@
+"""Narrow arrays on an explicit mesh, where an array's type says how it is sharded.
+
+Cutting an array into tiles has no such type. So the results' shardings are stated here, and XLA places the rest.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from fpmix._trees import PyTree
+from fpmix_kernels.arrays import Shape
+
+# For each axis of an array, the mesh's axes along which it is split.
+Split = list[tuple[Hashable, ...]]
+
+
+def is_on_explicit_mesh(x: jax.Array) -> bool:
+    return bool(jax.typeof(x).sharding.mesh.explicit_axes)
+
+
+def split_of(x: jax.Array) -> Split:
+    spec = jax.typeof(x).sharding.spec
+    return [() if axes is None else axes if isinstance(axes, tuple) else (axes,) for axes in spec]
+
+
+def side_splits(x: jax.Array, straight: bool, transposed: bool) -> list[Split]:
+    """The splits of those that are wanted, of an array and its transpose."""
+    split = split_of(x)
+    splits = [split] if straight else []
+    if transposed:
+        splits.append([*split[:-2], split[-1], split[-2]])
+    return splits
+
+
+def sharding_of_product(a: jax.Array, b: jax.Array) -> NamedSharding | None:
+    """Of `a[M, K] · b[N, K]ᵀ`, on an explicit mesh. Where both split their rows along the same axis, `a` keeps it."""
+    if not (is_on_explicit_mesh(a) or is_on_explicit_mesh(b)):
+        return None
+    rows = split_of(a)[0]
+    columns = tuple(axis for axis in split_of(b)[0] if axis not in rows)
+    return sharding_for((a.shape[0], b.shape[0]), [rows, columns], a if is_on_explicit_mesh(a) else b)
+
+
+def sharding_for(shape: Shape, split: Split, beside: jax.Array) -> NamedSharding:
+    """On the mesh of `beside`. An axis that its devices cannot share equally stays whole."""
+    mesh = jax.typeof(beside).sharding.mesh
+    spec = []
+    for size, axes in zip(shape, split, strict=False):
+        is_even = size % math.prod(mesh.shape[axis] for axis in axes) == 0
+        spec.append(axes if axes and is_even else None)
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def outline(shape: Shape, dtype: DTypeLike, split: Split, beside: jax.Array) -> jax.Array:
+    """An array of a result's type. It has a sharding only on an explicit mesh."""
+    sharding = sharding_for(shape, split, beside) if is_on_explicit_mesh(beside) else None
+    return jnp.zeros(shape, dtype, out_sharding=sharding)
+
+
+def placed_by_xla(function: Callable[..., jax.Array], arrays: PyTree, result: NamedSharding) -> jax.Array:
+    """`function(*arrays)`, in which only the result's sharding is fixed."""
+    return jax.sharding.auto_axes(function, axes=result.mesh.explicit_axes, out_sharding=result)(*arrays)

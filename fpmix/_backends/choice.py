@@ -28,6 +28,7 @@ class Target:
     """Why XLA cannot then follow a partitioning rule of ours, if it cannot."""
     is_exported: bool = False
     """Whether `jax.export` will save the program, which may then hold only what JAX promises to keep."""
+    has_symbolic_shapes: bool = False
 
     @property
     def follows_rules(self) -> bool:
@@ -35,10 +36,16 @@ class Target:
 
     def choose(self, request: Request | str | None, work: Work, *, has_rule: bool = False) -> Choice:
         """`has_rule` says that the caller knows how to run an opaque kernel on each shard."""
-        drawback = None
+        drawback = obstacle = None
         if self.is_partitioned:
             drawback = self.no_rules_because if has_rule else "a native call would gather sharded arrays"
-        return selection.choose(request, self.platform, work, drawback=drawback, self_test=self._self_test)
+        if self.is_exported:
+            drawback = "the program is being exported, and jax.export saves no kernels but JAX's own"
+        if self.has_symbolic_shapes:
+            obstacle = "its kernels take no symbolic shapes. Export with fixed ones"
+        return selection.choose(
+            request, self.platform, work, obstacle=obstacle, drawback=drawback, self_test=self._self_test
+        )
 
     def binding(self, request: Request, work: Work, *, has_rule: bool = False) -> Binding:
         """The kernels of the back end that `choose` gives."""

@@ -17,7 +17,9 @@ def target_of(ctx: mlir.LoweringRuleContext) -> tuple[Target, mlir.ModuleContext
     devices = module.backend.devices() if module.backend else []
     capability = _capability(devices) if platform == "cuda" else None
     is_exported = module.lowering_parameters.for_export
-    target = functools.partial(Target, platform, capability, is_exported=is_exported)
+    sizes_in = [size for aval in ctx.avals_in for size in aval.shape]  # type: ignore[attr-defined]
+    is_symbolic = any(map(jax.export.is_symbolic_dim, sizes_in))
+    target = functools.partial(Target, platform, capability, is_exported=is_exported, has_symbolic_shapes=is_symbolic)
     if isinstance(axes, mlir.SPMDAxisContext):
         is_partitioned = any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
         reason = "its shard_map leaves some of the mesh's axes to XLA. Make them all manual, or none"

@@ -122,6 +122,40 @@ def test_where_no_rule_can_serve_xla_multiplies_the_codes(mesh):
     assert sorted(precisions) == ["", "HIGHEST", "HIGHEST"]
 
 
+@pytest.mark.parametrize("recipe", reference.RECIPES)
+def test_a_model_is_exported_with_its_gradients_for_any_batch(recipe):
+    model = fpmix.wrap(lambda w, x: x @ w, f"fp8:{recipe}")
+
+    def step(x, w, dy):
+        y, back = jax.vjp(lambda x, w: model(w, x), x, w)
+        return y, *back(dy)
+
+    (batch,) = jax.export.symbolic_shape("batch")
+    x, dy = (jax.ShapeDtypeStruct((batch, each.shape[1]), jnp.float32) for each in (X, DY))
+    exported = jax.export.export(jax.jit(step))(x, W, dy)
+    for actual, expected in zip(exported.call(X, W, DY), reference.linear(X, W, DY, recipe), strict=True):
+        assert relative_error(actual, expected) < 2**-8
+
+
+def test_a_whole_step_is_exported_from_one_device():
+    tx = optax.chain(fpmix.dynamic_scale(), fpmix.adamw(1e-3))
+
+    @jax.jit
+    def step(w):
+        state = tx.init(w)
+        _, grad = fpmix.value_and_grad(lambda w: ops.dot(X, w, "fp8").sum(), state)(w)
+        return fpmix.apply_gradients(tx, grad, state, w)[0] - w
+
+    assert relative_error(jax.export.export(step)(W).call(W), step(W)) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["native", "pallas"])
+def test_a_kernel_that_is_named_refuses_a_symbolic_batch(backend):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 150"), jnp.float32)
+    with pytest.raises(RuntimeError, match=r"Export with fixed ones\. Or use 'portable'"):
+        jax.export.export(jax.jit(functools.partial(ops.dot, recipe="fp8", backend=backend)))(x, W)
+
+
 @pytest.mark.parametrize("multiply", [portable.in_bf16, portable.in_fp8])
 @pytest.mark.parametrize("sizes", [(0, 0), (118, -120), (-100, 100), (-55, -55)])
 def test_a_gpus_other_products_are_exact_but_for_the_sum(multiply, sizes):

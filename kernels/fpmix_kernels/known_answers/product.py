@@ -1,15 +1,22 @@
 """Cases for `matmul_nt`."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from fpmix_kernels.backends.entry import Work
+from fpmix_kernels.backends.portable import quantization
+from fpmix_kernels.formats import Block
 from fpmix_kernels.known_answers import fp8_reference as reference
 from fpmix_kernels.known_answers.case import Answers, Arrays, Case, Harness, near, spoiled, uneven
 
 # Relative to the sum of the terms' magnitudes. Tensor cores keep fewer bits of a sum than float32 has.
 _ERROR, _FAST_ERROR = 1e-3, 3e-3
+# NumPy with the narrow types, as the portable kernels' `xp`.
+_NUMPY: Any = SimpleNamespace(**(vars(ml_dtypes) | vars(np)))
 
 
 def cases(harness: Harness, work: Work) -> Iterator[Case]:
@@ -33,13 +40,22 @@ def _operands(m: int, n: int, k: int) -> tuple[np.ndarray, np.ndarray]:
     return uneven(m, (m, k)) / 1024, uneven(n, (n, k)) * 4
 
 
+def _rounded(x: np.ndarray, format: str, block: Block) -> np.ndarray:
+    """As float64. A format that has no reference of its own is held to the portable cast, run in NumPy."""
+    if format in reference.DTYPES:
+        return reference.dequantize(reference.quantize(x, format, block))
+    q: Any
+    q, _ = quantization.quantize(_NUMPY, x, format, block, None, True, False)
+    return quantization.dequantize(_NUMPY, q, "float32")[:, : x.shape[1]].astype(np.float64)
+
+
 def _product(harness: Harness, work: Work, a: np.ndarray, b: np.ndarray) -> Case:
     def call(inputs: Arrays) -> Arrays:
         results = harness.product(work, inputs["a"], inputs["b"])
         return {f"product {number}": result for number, result in enumerate(results)}
 
     def answers(outputs: Arrays) -> Answers:
-        left, right = map(reference.dequantize, map(reference.quantize, (a, b), work.formats, work.blocks))
+        left, right = map(_rounded, (a, b), work.formats, work.blocks)
         error = (_FAST_ERROR if work.fast_accumulation else _ERROR) * (np.abs(left) @ np.abs(right).T)
         answer = near(left @ right.T, error, np.dtype(work.dtype))
         return [(name, answer) for name in outputs]

@@ -1,4 +1,4 @@
-"""Stores an optimizer's state as integers, in blocks that share a scale. `include/fpmix/codecs.h` is the same in C++.
+"""Stores an optimizer's state as integers, in blocks that share a scale. `include/fpmix/adam.h` has the same in C++.
 
 Given random bits, a codec rounds without bias, so that changes too small for one code still add up. Without them it
 rounds to the nearest code.

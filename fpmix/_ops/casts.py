@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from fpmix._backends import folding
 from fpmix._backends.bindings.base import Binding
 from fpmix._backends.bindings.portable import SPECIFICATION, as_stored, behind_barriers
 from fpmix._backends.choice import Target
+from fpmix._ops import explicit
 from fpmix._ops.primitive import Batch, Function, Operation, mapped
 from fpmix_kernels import formats
 from fpmix_kernels.backends.entry import Work
@@ -31,6 +33,10 @@ _in_rows.def_vmap(lambda size, is_batched, x: (_in_rows(x), is_batched[0]))
 def _upper_bits(x: jax.Array) -> jax.Array:
     """The bits of a bfloat16 that has the same FP8 codes and scales as `x`."""
     return x.view(jnp.int16) if x.dtype == jnp.bfloat16 else quantization.rounded_to_odd(jnp, as_stored(x))
+
+
+def _through_16_bits(x: jax.Array) -> jax.Array:
+    return (_upper_bits(_in_rows(x)).astype(jnp.int32) << 16).view(jnp.float32)
 
 
 def _as_results(sides: Sides[jax.Array]) -> list[jax.Array]:
@@ -59,24 +65,27 @@ class Quantize(Operation):
 
         Both the scales and the codes read `x`. If XLA finds it too costly to compute twice, it keeps 16 bits of it.
         """
-        x = (_upper_bits(_in_rows(x)).astype(jnp.int32) << 16).view(jnp.float32)
+        x = _through_16_bits(x)
         sides = quantization.quantize(jnp, x, self.format, self.block, None, self.straight, self.transposed, _in_rows)
         return _as_results(behind_barriers(sides))
 
     def outline(self, *arrays: jax.Array) -> list[jax.Array]:
         x, format = arrays[0], FORMATS[self.format]
-        if jax.typeof(x).sharding.mesh.explicit_axes:  # Only the real thing says how the scales are sharded.
-            return self.portable(x)
+        shapes = formats.side_shapes(x.shape, self.straight, self.transposed)
+        splits = explicit.side_splits(x, self.straight, self.transposed)
         results = []
-        for shape in formats.side_shapes(x.shape, self.straight, self.transposed):
-            results.append(jnp.zeros(format.stored_shape(shape), format.dtype_name))
-            results.append(jnp.zeros(formats.grid_shape(shape, self.block), jnp.float32))
+        for shape, split in zip(shapes, splits, strict=True):
+            results.append(explicit.outline(format.stored_shape(shape), format.dtype_name, split, x))
+            results.append(explicit.outline(formats.grid_shape(shape, self.block), jnp.float32, split, x))
         return results
+
+    def may_fuse_on(self, target: Target) -> bool:
+        is_default = self.request.name is None
+        return self.feeds_a_product and is_default and FORMATS[self.format].is_fp8 and target.platform == "cuda"
 
     def compiled_for(self, target: Target, batch: Batch) -> Function:
         work = Work("quantize", (self.block,), (self.format,))
-        may_fuse = self.feeds_a_product and self.request.name is None and FORMATS[self.format].is_fp8
-        if not (may_fuse and target.platform == "cuda"):
+        if not self.may_fuse_on(target):
             return mapped(functools.partial(self.run, target.binding(self.request, work)), batch)
         # A kernel needs its input in memory, while XLA fuses its own cast into whatever makes that input.
         # With tiles the kernel still wins, since it reads that input once, and XLA up to three times.
@@ -95,6 +104,25 @@ class Quantize(Operation):
 
 
 @dataclasses.dataclass(frozen=True)
+class QuantizeFolded(Quantize):
+    """A layer's cast on several devices, where it is always XLA's own. It takes no scales."""
+
+    def portable(self, *arrays: jax.Array) -> list[jax.Array]:
+        sides = folding.quantize(as_stored(arrays[0]), self.format, self.block, self.straight, self.transposed)
+        return _as_results(behind_barriers(sides))
+
+    def for_fusion(self, x: jax.Array) -> list[jax.Array]:
+        sides = folding.quantize(_through_16_bits(x), self.format, self.block, self.straight, self.transposed, _in_rows)
+        return _as_results(behind_barriers(sides))
+
+    def outline(self, *arrays: jax.Array) -> list[jax.Array]:
+        return self.portable(*arrays)
+
+    def compiled_for(self, target: Target, batch: Batch) -> Function:
+        return mapped(self.for_fusion if self.may_fuse_on(target) and not target.is_exported else self.portable, batch)
+
+
+@dataclasses.dataclass(frozen=True)
 class Dequantize(Operation):
     """Takes codes and scales."""
 
@@ -106,11 +134,15 @@ class Dequantize(Operation):
         return [binding.dequantize(QTensor(data, scale, self.work.blocks[0]), self.dtype)]
 
     def portable(self, *arrays: jax.Array) -> list[jax.Array]:
-        return self.run(SPECIFICATION, *arrays)
+        data = arrays[0]
+        if not explicit.is_on_explicit_mesh(data):
+            return self.run(SPECIFICATION, *arrays)
+        sharding = explicit.sharding_for(formats.value_shape(data), explicit.split_of(data), data)
+        return [explicit.placed_by_xla(lambda *arrays: self.run(SPECIFICATION, *arrays)[0], arrays, sharding)]
 
     def outline(self, *arrays: jax.Array) -> list[jax.Array]:
         data = arrays[0]
-        return [data.astype(self.dtype)] if formats.value_shape(data) == data.shape else self.portable(*arrays)
+        return [explicit.outline(formats.value_shape(data), self.dtype, explicit.split_of(data), data)]
 
     def compiled_for(self, target: Target, batch: Batch) -> Function:
         return mapped(functools.partial(self.run, target.binding(self.request, self.work)), batch)

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from fpmix._ops.fp8 import SCOPE, Kernels, without_derivative
 from fpmix._ops.varying import varying_alike
 from fpmix_core.policy.recipe import Recipe, as_recipe, spec_of
 from fpmix_kernels import contraction, formats, linear
-from fpmix_kernels.backends.selection import request_for
+from fpmix_kernels.backends.selection import Request, for_a_layers_casts, request_for
+from fpmix_kernels.backends.table import BACKENDS
 from fpmix_kernels.contraction import Dimensions
 from fpmix_kernels.pickling import pickled_as
 
@@ -88,30 +89,46 @@ def contract(
     """
     kernels, spec = Kernels(request_for(backend), in_a_layer=True), spec_of(recipe)
     casts = {} if casts is None else casts
+    mesh, has_batch_axes = _mesh_of(lhs, rhs), len(dimensions[1][0]) > 0
+    fold_at = spec.stride if _xla_splits_the_casts(mesh, kernels.request) else None
 
     def multiply(x: jax.Array, w: jax.Array, flipped: bool) -> jax.Array:
         expected = Dtypes(dtype, x.dtype, w.dtype)
         layer = _Layer(kernels, spec, flipped, written or expected, expected)
         cast, product = layer.cast_input, functools.partial(_jitted_product, layer)
-        if x.ndim > 2:
+        if has_batch_axes:
             cast, product = jax.vmap(cast), jax.vmap(product)
         with jax.named_scope(SCOPE):
-            if (key := (spec.x, spec.fp8_weight_grad)) not in casts:
+            if (key := (spec.x, spec.fp8_weight_grad, x.shape)) not in casts:
                 casts[key] = cast(x)
             return product(x, w, casts[key])
 
     def run(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return contraction.contract(jnp, multiply, lhs, rhs, dimensions, weight)
+        return contraction.contract(jnp, multiply, lhs, rhs, dimensions, weight, fold_at)
 
     # Made to vary here, a replicated weight has its gradient summed over the devices, as usual.
     operands = varying_alike(lhs, rhs)
-    if not jax.sharding.get_abstract_mesh().explicit_axes:
+    if not mesh.explicit_axes:
         return run(*operands)
     # The products of backward sum over sharded axes, which explicit sharding leaves to the caller.
     if sharding is None:
         plain = functools.partial(jax.lax.dot_general, dimension_numbers=dimensions, preferred_element_type=dtype)
         sharding = jax.eval_shape(plain, lhs, rhs).sharding
-    return jax.sharding.auto_axes(run, out_sharding=sharding)(*operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=sharding)(*operands)
+
+
+def _mesh_of(*arrays: jax.Array) -> AbstractMesh:
+    """The mesh that is set, or else the one that an array lies on. It is empty if there is none."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _xla_splits_the_casts(mesh: AbstractMesh, request: Request) -> bool:
+    """A back end that is asked for by name runs its own casts, which take whole, flat matrices."""
+    is_split = any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    requested = for_a_layers_casts(request.name)
+    return is_split and (requested is None or not BACKENDS[requested].is_opaque)
 
 
 class InputCasts(NamedTuple):
@@ -161,10 +178,15 @@ class _Layer:
     ) -> tuple[jax.Array | None, jax.Array | None, None]:
         if isinstance(dy, SymbolicZero):
             return None, None, None
-        saved = linear.from_arrays(self.spec, [None if x.ndim == 1 else x for x in arrays])
+        saved = linear.from_arrays(self.spec, [None if x.ndim == 1 else _on_auto_axes(x) for x in arrays])
         grads = linear.backward(self.kernels, self.spec, saved, dy, self.flipped, self.written.dx, self.written.dw)
         dx, dw = (None if g is None else g.astype(dtype) for g, dtype in zip(grads, self.expected[1:], strict=True))
         return dx, dw, None
+
+
+def _on_auto_axes(saved: jax.Array) -> jax.Array:
+    """What leaves a partial `shard_map` for backward returns with the explicit axes that `contract` had made auto."""
+    return jax.sharding.reshard(saved, PartitionSpec()) if jax.typeof(saved).sharding.mesh.explicit_axes else saved
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,6 +1,7 @@
 """`quantize`, `dequantize` and `matmul_nt` for JAX."""
 
 import dataclasses
+import functools
 from typing import Literal, NoReturn, overload
 
 import jax
@@ -8,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from fpmix._backends import folding
 from fpmix._backends.bindings.portable import bf16_matmul_nt
-from fpmix._ops import casts, matmul
+from fpmix._ops import casts, explicit, matmul
 from fpmix._trees import PyTree, TreeT
 from fpmix_kernels import formats
 from fpmix_kernels.backends.entry import cast_of, product_of
 from fpmix_kernels.backends.selection import Request, for_a_layers_casts, request_for
+from fpmix_kernels.contraction import transposed
 from fpmix_kernels.formats import Block, QTensor, Sides
 
 jax.tree_util.register_dataclass(QTensor, data_fields=["data", "scale"], meta_fields=["block"])
@@ -76,8 +79,10 @@ def matmul_nt(
 ) -> jax.Array:
     """`a[M, K] · b[N, K]ᵀ`, scaled and summed in float32, and rounded to `dtype`."""
     formats.check_matmul(a, b)
+    multiply = functools.partial(Kernels(request_for(backend)).matmul_nt, dtype=_as_dtype(dtype))
+    sharding = explicit.sharding_of_product(a.data, b.data)
     with jax.named_scope(SCOPE):
-        return Kernels(request_for(backend)).matmul_nt(a, b, _as_dtype(dtype))
+        return multiply(a, b) if sharding is None else explicit.placed_by_xla(multiply, (a, b), sharding)
 
 
 def _as_dtype(dtype: DTypeLike) -> np.dtype:
@@ -116,7 +121,8 @@ class Kernels:
         if self.in_a_layer:
             request = request._replace(name=for_a_layers_casts(request.name))
         inputs = (x,) if scale is None else (x, scale)
-        cast = casts.Quantize(request, format, block, straight, transposed, self.in_a_layer)
+        operation = casts.QuantizeFolded if self.in_a_layer and folding.is_folded(x) else casts.Quantize
+        cast = operation(request, format, block, straight, transposed, self.in_a_layer)
         made = cast(*without_derivative(inputs, inputs))
         return (
             QTensor(made[0], made[1], block) if straight else None,
@@ -137,9 +143,10 @@ class Kernels:
         product = matmul.Matmul(self.request, product_of(dy, w, dtype), follows_b=False)
         return product(dy.data, dy.scale, w.data, w.scale)[0]
 
-    def to_bf16(self, x: jax.Array) -> jax.Array:
+    def transposed_in_bf16(self, x: jax.Array) -> jax.Array:
         # Under jit, XLA would drop a bare cast that the product widens again.
-        return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7).astype(jnp.bfloat16)
+        rounded = jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
+        return transposed(jnp, rounded.astype(jnp.bfloat16))
 
     def bf16_matmul_nt(self, a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
         return bf16_matmul_nt(a, b, dtype)

@@ -5,7 +5,8 @@ import functools
 
 import jax
 
-from fpmix._backends.bindings.portable import NT, SPECIFICATION, in_fp8
+from fpmix._backends import folding
+from fpmix._backends.bindings.portable import SPECIFICATION, in_fp8
 from fpmix._backends.choice import Target
 from fpmix._ops import partitioned_matmul
 from fpmix._ops.partitioned_matmul import Kernel
@@ -18,7 +19,7 @@ from fpmix_kernels.formats import QTensor, has_scales_along_rows
 
 @dataclasses.dataclass(frozen=True)
 class Matmul(Operation):
-    """Takes the codes and scales of `a[M, K]`, then of `b[N, K]`."""
+    """Takes the codes and scales of `a[M, K]`, then of `b[N, K]`. Both are flat, or both folded."""
 
     request: Request
     work: Work
@@ -37,14 +38,17 @@ class Matmul(Operation):
         if not is_all_fp8(self.work):
             return self.portable(*arrays)
         a, _, b, _ = arrays
-        return [jax.lax.dot_general(a, b, NT, preferred_element_type=self.work.dtype)]
+        return [jax.lax.dot_general(a, b, folding.nt(a), preferred_element_type=self.work.dtype)]
 
     def compiled_for(self, target: Target, batch: Batch) -> Function:
         if self._suits_xlas_dot(target):
             return mapped(functools.partial(self.run, functools.partial(in_fp8, self.work)), batch)
         binding = target.binding(self.request, self.work, has_rule=True)
         kernel = functools.partial(binding.matmul_nt, self.work)
-        if binding.backend.is_opaque and target.follows_rules:
+        if not binding.backend.is_opaque:
+            return mapped(functools.partial(self.run, kernel), batch)
+        kernel = functools.partial(folding.flat_product, kernel)
+        if target.follows_rules:
             return functools.partial(partitioned_matmul.multiply, kernel, self.work.blocks, self.follows_b, batch)
         return mapped(functools.partial(self.run, kernel), batch)
 

@@ -60,6 +60,9 @@ _primitive.multiple_results = True
 
 @functools.partial(jax.jit, static_argnames=("operation", "batch"))
 def _jitted(*arrays: jax.Array, operation: Operation, batch: Batch) -> list[jax.Array]:
+    if not isinstance(arrays[0], jax.core.Tracer):
+        # `jax_debug_nans` or `jax_debug_infs` has found one, and calls this without jit to learn where it came from.
+        raise FloatingPointError(f"invalid value (nan or inf) encountered in fpmix's {type(operation).__name__}")
     return _primitive.bind(*arrays, operation=operation, batch=batch)
 
 

@@ -146,9 +146,9 @@ class Kernels(NamedTuple):
     def input_gradient(self, dy: QTensor[Tensor], w: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
         return self.matmul_nt(dy, w, dtype)
 
-    def to_bf16(self, x: Tensor) -> Tensor:
+    def transposed_in_bf16(self, x: Tensor) -> Tensor:
         # A copy, because a function cannot both return its input and save it.
-        return x.to(torch.bfloat16, copy=True)
+        return x.to(torch.bfloat16, copy=True).T
 
     def bf16_matmul_nt(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         with without_autocast(a):

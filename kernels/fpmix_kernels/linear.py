@@ -1,11 +1,12 @@
 """The three narrow products of a linear layer. Both frameworks run this, so both get the same bits."""
 
+import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fpmix_kernels.arrays import A, Shaped
 from fpmix_kernels.backends.entry import Work
-from fpmix_kernels.formats import Block, Cast, QTensor, Sides, check_float
+from fpmix_kernels.formats import FORMATS, Block, Cast, QTensor, Sides, check_float, tile_width
 from fpmix_kernels.formats.qtensor import blas_scale_of, operand
 
 # A framework's own dtype.
@@ -33,6 +34,12 @@ class Spec(NamedTuple):
     def grad_format(self) -> str:
         return self.dy.format
 
+    @property
+    def stride(self) -> int:
+        """A row or a column that is cut at a multiple of this keeps its tiles and its bytes whole."""
+        casts = self.x, self.w, self.dy
+        return math.lcm(*[tile_width(cast.block) or FORMATS[cast.format].packing for cast in casts])
+
 
 class Kernels(Protocol[A, D]):
     """One framework's operations, for arguments that have been checked."""
@@ -44,7 +51,7 @@ class Kernels(Protocol[A, D]):
     def input_gradient(self, dy: QTensor[A], w: QTensor[A], dtype: D) -> A:
         """`matmul_nt`, for a framework that shards this product in its own way."""
 
-    def to_bf16(self, x: A) -> A: ...
+    def transposed_in_bf16(self, x: A) -> A: ...
 
     def bf16_matmul_nt(self, a: A, b: A, dtype: D) -> A:
         """Sums in float32."""
@@ -110,7 +117,7 @@ def cast_input(kernels: Kernels[A, D], spec: Spec, x: A, wants_dw: bool) -> Cast
     xq, x_t = kernels.quantize(x, spec.x.format, spec.x.block, True, wants_dw and spec.fp8_weight_grad)
     assert xq is not None
     if wants_dw and not spec.fp8_weight_grad:
-        return CastInput(xq, kernels.to_bf16(x).T)
+        return CastInput(xq, kernels.transposed_in_bf16(x))
     return CastInput(xq, x_t)
 
 
@@ -139,5 +146,5 @@ def backward(
     if isinstance(x, QTensor):
         assert dy_t is not None
         return dx, kernels.matmul_nt(dy_t, x, dw_dtype) if flipped else kernels.matmul_nt(x, dy_t, dw_dtype)
-    wide = kernels.to_bf16(dy).T
+    wide = kernels.transposed_in_bf16(dy)
     return dx, kernels.bf16_matmul_nt(wide, x, dw_dtype) if flipped else kernels.bf16_matmul_nt(x, wide, dw_dtype)

@@ -1,5 +1,6 @@
 """FP8 policies and layers in JAX."""
 
+import contextlib
 import functools
 
 import jax
@@ -16,7 +17,7 @@ import fp8_reference as reference
 import fpmix
 from fpmix import Policy, Recipe, ops
 from nestings import NESTINGS
-from support import assert_same_bits, normal, relative_error
+from support import PRODUCT_ERROR, assert_same_bits, normal, relative_error
 
 X, W, KEY = jnp.asarray(normal(0, 4, 8)), jnp.asarray(normal(1, 8, 8)), jax.random.key(0)
 
@@ -186,6 +187,45 @@ def test_sharded_jit_equals_one_device(axis_type):
     assert relative_error(result, expected) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("block", "spec", "of_scales", "sets_mesh"),
+    [
+        (None, P(None, "x"), P(), True),
+        ((1, -1), P(None, "x"), P(None, None), False),
+        ((1, 32), P(None, "x"), P(None, "x"), True),
+        # Three tiles across, which two devices cannot share.
+        ((1, 128), P(None, "x"), P(None, None), False),
+        ((128, 128), P("x", None), P("x", None), True),
+    ],
+    ids=str,
+)
+def test_casts_and_their_product_on_an_explicit_mesh(block, spec, of_scales, sets_mesh):
+    mesh, x = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Explicit,)), reference.wide(0, 200, 320)
+    codes, scales, _ = reference.quantize(x, "e4m3", block)
+    rounded = reference.rounded(x, "e4m3", block)
+    with jax.set_mesh(mesh) if sets_mesh else contextlib.nullcontext():
+        q, of_transpose = ops.quantize(
+            jax.device_put(x, NamedSharding(mesh, spec)), "e4m3", block=block, with_transpose=True
+        )
+        values, product = ops.dequantize(q), ops.matmul_nt(q, q)
+        by_scale = jax.jit(jax.grad(lambda scale, data: ops.dequantize(ops.QTensor(data, scale, block)).sum()))
+        assert relative_error((by_scale(q.scale, q.data) * q.scale).sum(), rounded.sum()) < 1e-4
+    specs = [jax.typeof(each).sharding.spec for each in (q.data, q.scale, of_transpose.data, values)]
+    assert specs == [spec, of_scales, P(spec[1], spec[0]), spec]
+    assert_same_bits((q, values), (codes, scales, rounded.astype(np.float32)))
+    assert_same_bits(of_transpose, reference.quantize(x.T, "e4m3", block)[:2])
+    assert relative_error(product, rounded @ rounded.T) < PRODUCT_ERROR
+
+
+@pytest.mark.parametrize("spec", [P("x", None, None), P(None, None, "x")], ids=str)
+def test_tiled_casts_under_vmap_on_an_explicit_mesh(spec):
+    x = reference.wide(0, 2, 6, 64)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), axis_types=(AxisType.Explicit,))):
+        values = jax.vmap(lambda x: ops.dequantize(ops.quantize(x, "e4m3", block=(1, 32))))(jax.device_put(x, spec))
+    assert jax.typeof(values).sharding.spec == spec
+    assert_same_bits(values, reference.rounded(x, "e4m3", (1, 32)).astype(np.float32))
+
+
 def test_derivatives_that_do_not_exist_are_refused(backend):
     dot = functools.partial(ops.dot, X, recipe="fp8")
     with pytest.raises(TypeError, match="no derivative"):
@@ -216,3 +256,10 @@ def test_like_products_that_need_different_gradients(name, wanted, jit):
 def test_a_product_that_builds_a_weight_is_not_fp8():
     rows = fpmix.explain(lambda p, x: x @ (p["a"] @ p["b"] @ p["b"]), "fp8", {"a": W, "b": W}, X).rows
     assert [row.precision for row in rows] == ["bf16", "bf16", "fp8:tensorwise"]
+
+
+@pytest.mark.parametrize("compile", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_jax_debug_nans_names_the_operation(compile):
+    x, w = jnp.ones((4, 32)), jnp.full((32, 8), jnp.inf)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="fpmix's Quantize"):
+        compile(functools.partial(fpmix.ops.dot, recipe="fp8"))(x, w)

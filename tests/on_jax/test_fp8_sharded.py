@@ -1,6 +1,7 @@
 """FP8 products under a sharded `jit`, on a mesh of 2 by 3 devices. They need a process of their own."""
 
 import functools
+import math
 import re
 import sys
 
@@ -50,6 +51,12 @@ def product_shapes(program):
     return sorted((int(rows), int(columns)) for rows, columns in calls)
 
 
+def largest_gather(program):
+    """In elements."""
+    shapes = re.findall(r"\w+\[([\d,]+)\]\S* (?:all-gather|all-to-all|collective-permute)\(", program.as_text())
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
+
+
 def check(mesh, layout, recipe, sizes, **hook_options):
     """Returns the compiled program."""
     arrays, (x_spec, w_spec) = operands(*sizes), LAYOUTS[layout]
@@ -86,6 +93,74 @@ def test_each_device_multiplies_its_share(recipe, layout):
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
 def test_shards_that_cut_through_tiles(recipe, layout):
     assert len(product_shapes(check(mesh_of(), layout, recipe, (300, 426, 402)))) == 3
+
+
+# The sharded axis is the second of those that make up M, N or K. Each has its summed axes, the shapes and layouts
+# of x, w and y, and the products that a device is left with.
+SECOND_AXES = {
+    "tokens": (
+        ((2,), (0,)),
+        [(2, 384, 128), (128, 256), (2, 384, 256)],
+        [P("data", "model"), P(), P("data", "model")],
+        [(128, 128), (128, 256), (128, 256)],
+    ),
+    "fused heads": (
+        ((1,), (0,)),
+        [(256, 160), (160, 2, 6, 64), (256, 2, 6, 64)],
+        [P("data"), P(None, None, "model"), P("data", None, "model")],
+        [(128, 160), (128, 256), (160, 256)],
+    ),
+    "summed": (
+        ((1, 2), (0, 1)),
+        [(256, 2, 384), (2, 384, 160), (256, 160)],
+        [P("data", None, "model"), P(None, "model"), P("data")],
+        [(128, 160), (128, 256), (256, 160)],
+    ),
+}
+
+
+@on_six_devices
+@pytest.mark.parametrize("backend_name", [None, "portable"])
+@pytest.mark.parametrize("case", SECOND_AXES)
+@pytest.mark.parametrize("recipe", reference.RECIPES)
+def test_a_sharded_axis_that_is_not_first_is_not_gathered(recipe, case, backend_name, monkeypatch):
+    monkeypatch.setenv("FPMIX_BACKEND", backend_name or "")
+    summed, shapes, specs, products = SECOND_AXES[case]
+    m = math.prod(shapes[0][: 2 if case == "tokens" else 1])
+    matrices = operands(m, math.prod(shapes[0]) // m, math.prod(shapes[2]) // m)
+    shardings = [NamedSharding(mesh_of(), spec) for spec in specs]
+    dot = functools.partial(fpmix.dot_general(recipe), dimension_numbers=(summed, ((), ())))
+    step = jax.jit(functools.partial(with_gradients, dot), out_shardings=(shardings[2], *shardings[:2]))
+    placed = jax.device_put([x.reshape(shape) for x, shape in zip(matrices, shapes, strict=True)], shardings)
+    program = step.lower(*placed).compile()
+    assert largest_gather(program) == 0
+    assert product_shapes(program) == ([] if backend_name else products)
+    for actual, expected in zip(program(*placed), reference.linear(*matrices, recipe), strict=True):
+        assert relative_error(actual.reshape(expected.shape), expected) < 1e-6
+
+
+@on_six_devices
+def test_an_explicit_mesh_that_is_not_set():
+    arrays, mesh = operands(48, 96, 60), mesh_of(AxisType.Explicit)
+    placed = jax.device_put(list(arrays), [NamedSharding(mesh, spec) for spec in (P("data"), P(), P("data"))])
+    step = functools.partial(with_gradients, functools.partial(fpmix.ops.dot, recipe="rowwise"))
+    for run_step in (step, jax.jit(step)):
+        for actual, expected in zip(run_step(*placed), reference.linear(*arrays, "rowwise"), strict=True):
+            assert relative_error(actual, expected) < 1e-6
+
+
+@on_six_devices
+def test_a_partial_shard_map_on_an_explicit_mesh():
+    x, w, dy = operands(48, 96, 60)
+    specs, dot = (P("data"), P(), P("data")), functools.partial(fpmix.ops.dot, recipe="rowwise")
+    partly = jax.shard_map(dot, in_specs=specs[:2], out_specs=specs[2], axis_names={"data"})
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        placed = jax.device_put([x, w, dy], [P("data"), P(None, "model"), P("data", "model")])
+        results = jax.jit(functools.partial(with_gradients, partly))(*placed)
+    # Each half of the batch has scales of its own.
+    ys, dxs, dws = zip(*map(reference.linear, np.split(x, 2), [w, w], np.split(dy, 2), ["rowwise"] * 2), strict=True)
+    for actual, expected in zip(results, (np.concatenate(ys), np.concatenate(dxs), sum(dws)), strict=True):
+        assert relative_error(actual, expected) < 1e-6
 
 
 @on_six_devices

@@ -8,17 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from fpmix._backends import folding
 from fpmix._backends.bindings.base import Binding, Stepped, Unscaled
 from fpmix_kernels.backends.entry import Work
 from fpmix_kernels.backends.portable import adam, quantization, scaling
 from fpmix_kernels.backends.selection import is_all_fp8
 from fpmix_kernels.backends.table import PORTABLE
+from fpmix_kernels.contraction import transposed
 from fpmix_kernels.formats import Block, QTensor, Sides
 from fpmix_kernels.gradient_check import GradientCheck
 from fpmix_kernels.moments import Item
-
-# The dimension numbers of `a[M, K] · b[N, K]ᵀ`.
-NT = (((1,), (1,)), ((), ()))
 
 
 class Portable(Binding):
@@ -37,7 +36,7 @@ class Portable(Binding):
             return in_bf16(work, a, b)
         # An accelerator rounds float32 operands unless it is told not to. Only FP8's are exact even then.
         with contextlib.nullcontext() if is_all_fp8(work) else jax.default_matmul_precision("highest"):
-            return as_stored(quantization.matmul_nt(jnp, a, b, work.dtype)).astype(work.dtype)
+            return as_stored(folding.matmul_nt(a, b, work.dtype)).astype(work.dtype)
 
     def unscale(
         self, grads: list[jax.Array], add_to: list[jax.Array] | None, scale: jax.Array, add_scale: jax.Array
@@ -74,11 +73,11 @@ def behind_barriers(sides: Sides[jax.Array]) -> Sides[jax.Array]:
 
 def bf16_matmul_nt(a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Sums in float32."""
-    return jax.lax.dot_general(a, b, NT, preferred_element_type=_written_as(dtype)).astype(dtype)
+    return jax.lax.dot_general(a, b, folding.nt(a), preferred_element_type=_written_as(dtype)).astype(dtype)
 
 
 def in_bf16(work: Work, a: QTensor[jax.Array], b: QTensor[jax.Array]) -> jax.Array:
-    left, right = (quantization.dequantize(jnp, q, "bfloat16") for q in (a, b))
+    left, right = (folding.dequantize(q, "bfloat16") for q in (a, b))
     return bf16_matmul_nt(left, right, work.dtype)
 
 
@@ -86,8 +85,9 @@ def in_fp8(work: Work, a: QTensor[jax.Array], b: QTensor[jax.Array]) -> jax.Arra
     """XLA's own FP8 product of the codes. It fuses the scales into whatever reads the result."""
     # On FP8 operands, the precision only says whether to accumulate fast.
     precision = jax.lax.Precision.DEFAULT if work.fast_accumulation else jax.lax.Precision.HIGHEST
-    sums = jax.lax.dot_general(a.data, b.data, NT, precision, preferred_element_type=_written_as(work.dtype))
-    return quantization.times_scales(jnp, as_stored(sums), a.scale, b.scale.T).astype(work.dtype)
+    dimensions, written = folding.nt(a.data), _written_as(work.dtype)
+    sums = jax.lax.dot_general(a.data, b.data, dimensions, precision, preferred_element_type=written)
+    return quantization.times_scales(jnp, as_stored(sums), a.scale, transposed(jnp, b.scale)).astype(work.dtype)
 
 
 def _written_as(dtype: DTypeLike) -> DTypeLike:

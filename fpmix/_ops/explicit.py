@@ -4,7 +4,7 @@ Cutting an array into tiles has no such type. So the results' shardings are stat
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +61,6 @@ def outline(shape: Shape, dtype: DTypeLike, split: Split, beside: jax.Array) -> 
     return jnp.zeros(shape, dtype, out_sharding=sharding)
 
 
-def placed_by_xla(function: Callable[..., jax.Array], arrays: PyTree, result: NamedSharding) -> jax.Array:
+def placed_by_xla(function: Callable[..., jax.Array], arrays: Sequence[PyTree], result: NamedSharding) -> jax.Array:
     """`function(*arrays)`, in which only the result's sharding is fixed."""
     return jax.sharding.auto_axes(function, axes=result.mesh.explicit_axes, out_sharding=result)(*arrays)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from fpmix import _trees
 from fpmix._audit import nonfinite
 from fpmix._audit.observer import Observer
+from fpmix._policy import kinds
 from fpmix._policy.interpreter import observing
-from fpmix._policy.wrap import is_module, wrap
+from fpmix._policy.wrap import wrap
 from fpmix._trees import PyTree
 from fpmix_core.audit.advice import Margins, advise
 from fpmix_core.audit.records import Records
@@ -37,7 +38,7 @@ def audit(
         headroom: In fp16 it also does if a value that many times larger would overflow.
     """
     policy, margins, records = Policy.parse(target), Margins.checked(threshold, headroom), Records()
-    if is_module(loss_fn, "flax.linen") or is_module(loss_fn, "flax.nnx"):
+    if kinds.is_linen(loss_fn) or kinds.is_nnx(loss_fn):
         raise TypeError("audit takes a loss function of (params, *inputs), not the model.")
     # Its output stays float32 whatever the target's is.
     watched = wrap(loss_fn, Policy(policy.compute, activations=policy.activations, rules=policy.rules))

@@ -6,10 +6,14 @@ from typing import ParamSpec, TypeVar
 
 from flax import linen as nn
 from flax.core import lift
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.linen.transforms import lift_transform
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+# The collection in which Flax's own FP8 layers keep their scales. `flax.linen` exports the layers, but not this name.
+FP8_STATE_COLLECTION: str = OVERWRITE_WITH_GRADIENT
 
 
 def copy_as(module: nn.Module, cls: type[nn.Module]) -> nn.Module:

@@ -4,7 +4,6 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 from jax.extend import core
@@ -12,7 +11,7 @@ from jax.interpreters import partial_eval
 
 from fpmix import _trees
 from fpmix._distributed import models, recompute
-from fpmix._policy.wrap import is_module
+from fpmix._policy import kinds
 from fpmix._trees import PyTree
 from fpmix_core.planning.plan import Plan, solve
 from fpmix_core.planning.profile import Parameter, Profile
@@ -21,7 +20,7 @@ from fpmix_kernels import moments
 
 
 def plan(
-    model: Any,
+    model: object,
     /,
     *inputs: PyTree,
     memory_budget: float,
@@ -40,11 +39,11 @@ def plan(
     """
     chosen = Settings.of({"memory_budget": memory_budget, "world_size": world_size, **settings})
     function, kwargs = models.as_function(model, chosen), dict(kwargs or {})
-    if is_module(model, "flax.nnx"):
+    if kinds.is_nnx(model):
         from flax import nnx
 
         inputs = (nnx.state(model), *inputs)
-    elif is_module(model, "flax.linen") and not _trees.starts_with_variables(inputs):
+    elif kinds.is_linen(model) and not _trees.starts_with_variables(inputs):
         for_init = {name: x for name, x in kwargs.items() if name != "rngs"}
         init, arrays = _trees.of_arrays(
             lambda *args, **kwargs: model.init(jax.random.key(0), *args, **kwargs), inputs, for_init

@@ -40,9 +40,23 @@ def adamw(
     Stepped by `apply_gradients`, alone or after `dynamic_scale`, it updates the weights in place.
 
     Args:
+        learning_rate, weight_decay: Each a number or an optax schedule.
+        b1, b2, eps, eps_root, mask, nesterov: As in `optax.adamw`.
+        mu_dtype: Must be `None`, since `opt_level` sets the moments' format.
         opt_level: "O0" and "O1" keep float32 moments, "O2" 8 and 16 bits, "O3" 8 and 8.
         max_norm: Clips the gradients to this global L2 norm, in the same pass.
         seed: Seeds the stochastic rounding of moments and 16-bit weights.
+
+    Returns:
+        An optax transform, whose state is plain arrays.
+
+    Example:
+        >>> import fpmix, jax.numpy as jnp
+        >>> tx = fpmix.adamw(0.1, opt_level="O3")
+        >>> params, grads = jnp.ones((128, 128)), jnp.ones((128, 128))
+        >>> params, opt_state = fpmix.apply_gradients(tx, grads, tx.init(params), params)
+        >>> print(f"{params.mean():.2f}")
+        0.90
     """
     _refuse_mu_dtype(mu_dtype)
     return _Adam(

@@ -1,20 +1,22 @@
 """`explain`: what a policy does to a model."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 
 from fpmix import _trees
 from fpmix._backends import native
+from fpmix._policy import kinds
 from fpmix._policy.call import recording
 from fpmix._policy.survey import Finding
-from fpmix._policy.wrap import is_module, wrap
+from fpmix._policy.wrap import wrap
 from fpmix_core.policy.explanation import Explanation
 from fpmix_core.policy.policy import Policy
 from fpmix_core.policy.recipe import Recipe
 
 
-def explain(model: Any, policy: Policy | Recipe | str, /, *inputs: object, **kwargs: object) -> Explanation:
+def explain(model: object, policy: Policy | Recipe | str, /, *inputs: object, **kwargs: object) -> Explanation:
     """Lists every product with its weight's path, shape, precision and rule, and what is left alone.
 
     Nothing is computed and the model is not changed. The result prints as a table.
@@ -28,22 +30,22 @@ def explain(model: Any, policy: Policy | Recipe | str, /, *inputs: object, **kwa
 
     def run() -> None:
         arguments, keywords = inputs, kwargs
-        if is_module(model, "flax.nnx"):
+        if kinds.is_nnx(model):
             from flax import nnx
 
             # Copies take the changes to state, and the cast to `policy.param`.
             copy, arguments, keywords = nnx.clone((model, inputs, kwargs), graph=True)
-            function = wrap(copy, policy)
-        elif is_module(model, "flax.linen"):
-            function = wrap(model, policy).apply
+            function = cast(Callable[..., object], wrap(copy, policy))
+        elif kinds.is_linen(model):
+            function = cast(Callable[..., object], wrap(model, policy).apply)
             key = jax.random.key(0)
             keywords = {"rngs": {"params": key}, "mutable": True, **kwargs}
             if not _trees.starts_with_variables(inputs):
-                for_init = {name: x for name, x in kwargs.items() if name not in ("rngs", "mutable")}
+                for_init: dict[str, Any] = {name: x for name, x in kwargs.items() if name not in ("rngs", "mutable")}
                 with recording(None):
                     arguments = (model.init(key, *inputs, **for_init), *inputs)
         else:
-            function = wrap(model, policy)
+            function = cast(Callable[..., object], wrap(model, policy))
         function(*arguments, **keywords)
 
     with recording(findings):

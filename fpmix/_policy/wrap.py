@@ -1,13 +1,13 @@
 """`wrap`: a model that runs under a policy."""
 
 import functools
-import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 
 from fpmix import _trees
+from fpmix._policy import kinds
 from fpmix._policy.call import call, path_name
 from fpmix_core.policy.explanation import Untouched
 from fpmix_core.policy.policy import Policy
@@ -26,18 +26,29 @@ def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
         model: A linen module, an NNX module, or a function whose first argument is its parameters.
             The result is of the same kind, with the same parameters. A wrapped NNX module shares
             its variables with the original, and `policy.param` casts them in place.
-        policy: A `Policy`, or a string such as "fp16".
+        policy: A `Policy`, a `Recipe`, or a string such as "fp16".
+
+    Returns:
+        The wrapped model. The original still runs as written.
+
+    Example:
+        >>> import fpmix, jax.numpy as jnp
+        >>> def model(params, x):
+        ...     return x @ params["w"]
+        >>> y = fpmix.wrap(model, "bf16")({"w": jnp.eye(2)}, jnp.array([1.0, 257.0]))
+        >>> print(y.tolist(), y.dtype)  # bfloat16 cannot hold 257
+        [1.0, 256.0] float32
     """
     policy = Policy.parse(policy)
-    if is_module(model, "flax.linen"):
-        from fpmix._policy import for_linen
+    if kinds.is_linen(model):
+        from fpmix._policy import for_linen  # Flax is slow to import, and a plain function needs none of it.
 
-        return cast(Model, for_linen.wrap(cast(Any, model), policy))
-    if is_module(model, "flax.nnx"):
+        return cast(Model, for_linen.wrap(model, policy))
+    if kinds.is_nnx(model):
         from fpmix._policy import for_nnx
 
-        return cast(Model, for_nnx.wrap(cast(Any, model), policy))
-    if is_module(model, "torch.nn"):
+        return cast(Model, for_nnx.wrap(model, policy))
+    if kinds.is_torch(model):
         raise TypeError("fpmix.wrap is for JAX. For a torch module, use fpmix_torch.wrap.")
     if isinstance(model, type) or not callable(model):
         raise TypeError(
@@ -48,11 +59,6 @@ def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
 
 def policy_of(model: object) -> Policy | None:
     return getattr(model, "_fpmix_policy", None)
-
-
-def is_module(model: object, package: str) -> bool:
-    """Whether `model` is a `Module` of that package, which is not imported just to ask."""
-    return package in sys.modules and isinstance(model, sys.modules[package].Module)
 
 
 def _wrap_function(function: Callable[..., object], policy: Policy) -> Callable[..., object]:

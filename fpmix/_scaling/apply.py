@@ -30,16 +30,22 @@ def apply_gradients(
     Args:
         tx: Any optax transform, with a loss scaler or without.
         grads: With a scaler, those of the scaled loss, as `fpmix.value_and_grad` gives them.
+        opt_state: From `tx.init`, or from the step before.
+        params: The parameters to update.
         **extra_args: These go to `tx.update`.
 
     Returns:
         `(params, opt_state)`, in the dtypes that they came in.
 
     Example:
-        tx = optax.chain(fpmix.dynamic_scale(), optax.adamw(3e-4))
-        opt_state = tx.init(params)
-        loss, grads = fpmix.value_and_grad(loss_fn, opt_state)(params, batch)
-        params, opt_state = fpmix.apply_gradients(tx, grads, opt_state, params)
+        >>> import fpmix, jax.numpy as jnp, optax
+        >>> tx = optax.chain(fpmix.dynamic_scale(), optax.sgd(0.25))
+        >>> params = jnp.ones(2)
+        >>> opt_state = tx.init(params)
+        >>> loss, grads = fpmix.value_and_grad(jnp.sum, opt_state)(params)
+        >>> params, opt_state = fpmix.apply_gradients(tx, grads, opt_state, params)
+        >>> params.tolist()
+        [0.75, 0.75]
     """
     check_transform(tx, "tx")
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Self
 
-from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
+from fpmix._compat.linen import FP8_STATE_COLLECTION
 from fpmix._scaling.apply import apply_gradients, steps_taken
 from fpmix._trees import PyTree
 from fpmix_kernels.pickling import pickled_as
@@ -17,7 +17,7 @@ class TrainState(train_state.TrainState):
 
     def apply_gradients(self, *, grads: PyTree, **kwargs: object) -> Self:
         """The state after one step. `kwargs` replace other fields, whether or not it is skipped."""
-        if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:
+        if isinstance(grads, Mapping) and FP8_STATE_COLLECTION in grads:
             raise ValueError(
                 "Flax's FP8 layers keep their state in the gradients, where loss scaling corrupts it. "
                 "Use plain layers under fpmix.wrap instead."

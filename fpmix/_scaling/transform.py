@@ -56,6 +56,17 @@ def dynamic_scale(
         axis_name: The mapped axis or axes across which devices must agree. `shard_map` needs none,
             unless `check_vma=False`.
         **rule: The fields of `ScaleRule`.
+
+    Returns:
+        An optax transform. `fpmix.scaler_state` finds the scale and the counters in its state.
+
+    Example:
+        >>> import fpmix, jax.numpy as jnp, optax
+        >>> tx = fpmix.dynamic_scale(optax.sgd(0.25), init_scale=1024)
+        >>> params, overflowed = jnp.ones(2), jnp.array([1.0, jnp.inf])
+        >>> params, opt_state = fpmix.apply_gradients(tx, overflowed, tx.init(params), params)
+        >>> print(params.tolist(), fpmix.scaler_state(opt_state).loss_scale)  # skipped, and halved
+        [1.0, 1.0] 512.0
     """
     if max_norm is not None and not isinstance(max_norm, jax.core.Tracer):
         max_norm = scale_rule.as_max_norm(max_norm)

@@ -63,6 +63,7 @@ def _cuda_kernels() -> str:
 
 
 def _frameworks() -> Iterator[tuple[str, _Framework]]:
+    # Late, so that the versions are printed even if JAX cannot load.
     import jax
 
     from fpmix._backends import choice

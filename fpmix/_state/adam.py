@@ -1,12 +1,14 @@
 """The state of `fpmix.adamw`: making it, checking it, and filling it from optax's."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import PyTreeDef
 
 from fpmix import _trees
+from fpmix._trees import KeyPath, PyTree, TreeT
 from fpmix_core.optim import levels
 from fpmix_kernels import formats, moments
 from fpmix_kernels.backends.portable import adam as portable
@@ -19,29 +21,35 @@ class AdamState(NamedTuple):
     """Plain arrays. The four trees are shaped like the parameters; a float32 moment's scale is `None`."""
 
     count: jax.Array  # type: ignore[assignment]
-    mu: Any
-    nu: Any
-    mu_scale: Any
-    nu_scale: Any
+    mu: PyTree
+    nu: PyTree
+    mu_scale: PyTree
+    nu_scale: PyTree
     nonfinite_steps: jax.Array
     """Steps that the optimizer itself skipped, with no loss scaler ahead of it."""
     format: dict[str, jax.Array]
     """Its one key names the version and the codes, so that loading refuses others instead of casting them."""
 
-    def moments(self, structure: Any) -> list[Moments]:
-        return list(map(Moments, *(structure.flatten_up_to(tree) for tree in self[1:5])))
+    def moments(self, structure: PyTreeDef) -> list[Moments]:
+        """Those of each leaf of the parameters, which have this structure."""
+        columns = [structure.flatten_up_to(tree) for tree in (self.mu, self.nu, self.mu_scale, self.nu_scale)]
+        return [Moments(*arrays) for arrays in zip(*columns, strict=True)]
 
-    def with_moments(self, structure: Any, new: list[Moments]) -> "AdamState":
-        trees = (jax.tree.unflatten(structure, [x[i] for x in new]) for i in range(4))
-        return self._replace(**dict(zip(self._fields[1:5], trees, strict=True)))
+    def with_moments(self, structure: PyTreeDef, new: list[Moments]) -> "AdamState":
+        return self._replace(
+            mu=structure.unflatten([x.m for x in new]),
+            nu=structure.unflatten([x.v for x in new]),
+            mu_scale=structure.unflatten([x.m_scale for x in new]),
+            nu_scale=structure.unflatten([x.v_scale for x in new]),
+        )
 
 
 def _format_key(level: levels.Level) -> str:
     return f"version_{moments.FORMAT}_{level.v_dtype}"
 
 
-def initial(params: Any, level: levels.Level) -> AdamState:
-    def zeros(path: Any, weight: Any) -> Moments:
+def initial(params: PyTree, level: levels.Level) -> AdamState:
+    def zeros(path: KeyPath, weight: jax.Array) -> Moments:
         if not _trees.is_inexact(weight):
             return Moments(None, None)
         formats.check_float(f"params{jax.tree_util.keystr(path)}", jnp.result_type(weight))
@@ -56,7 +64,7 @@ def initial(params: Any, level: levels.Level) -> AdamState:
     return empty.with_moments(structure, [zeros(*pair) for pair in keyed])
 
 
-def _scales_like(weight: Any, shape: tuple[int, ...]) -> jax.Array:
+def _scales_like(weight: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Zeros that are sharded as the weight's rows are."""
     sharding = jax.typeof(weight).sharding if isinstance(weight, jax.core.Tracer) else getattr(weight, "sharding", None)
     if not isinstance(sharding, jax.sharding.NamedSharding) or not any(sharding.spec):
@@ -66,7 +74,7 @@ def _scales_like(weight: Any, shape: tuple[int, ...]) -> jax.Array:
     return jnp.zeros(shape, jnp.float32, **{place: sharding})
 
 
-def check_format(state: Any, level: levels.Level) -> None:
+def check_format(state: PyTree, level: levels.Level) -> None:
     if not isinstance(state, AdamState):
         raise TypeError(
             f"this optimizer's state is a {type(state).__name__}, not its own. Make it with tx.init(params), "
@@ -79,7 +87,7 @@ def check_format(state: Any, level: levels.Level) -> None:
         )
 
 
-def check_moments(path: Any, shape: tuple[int, ...], found: Moments, level: levels.Level) -> None:
+def check_moments(path: KeyPath, shape: tuple[int, ...], found: Moments, level: levels.Level) -> None:
     """Inside `shard_map` the shape is a shard's, so the state itself says whether it is coded."""
     if found.v_scale is None:
         expected = moments.layout(shape, "float32")
@@ -93,7 +101,7 @@ def check_moments(path: Any, shape: tuple[int, ...], found: Moments, level: leve
         )
 
 
-def adam_from_optax(opt_state: Any, saved: Any) -> Any:
+def adam_from_optax(opt_state: TreeT, saved: PyTree) -> TreeT:
     """A copy of `opt_state` whose fpmix Adam has the moments and count of the optax Adam in `saved`."""
     ours, theirs = _trees.find(opt_state, AdamState), _trees.find(saved, optax.ScaleByAdamState)
     if len(ours) != 1 or len(theirs) != 1:

@@ -18,3 +18,12 @@ VERSION_PROPERTY = "_version"
 def with_local_part(outline: "DTensor", part: Tensor) -> "DTensor":
     """A DTensor like `outline` that holds this very `part`. `from_local` would move it to the mesh's device."""
     return type(outline)(part, outline._spec, requires_grad=part.requires_grad)
+
+
+def change_class(x: Tensor, cls: type[Tensor]) -> None:
+    """Makes this very object an instance of a subclass, for all who hold it.
+
+    `torch.utils.swap_tensors` would assign the class just the same, and refuses a tensor that a graph or a weak
+    reference holds.
+    """
+    x.__class__ = cls

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fpmix_core.planning.plan import Plan, for_model
+from fpmix_torch._compat.subclasses import change_class
 from fpmix_torch._distributed import fp8_training
 from fpmix_torch._distributed.collectives import FsdpCollective
 from fpmix_torch._distributed.gathered import Prefetcher, let_zero_grad_reach_shards
@@ -137,12 +138,11 @@ def _device(plan: Plan) -> torch.device:
 def _retire(weight: nn.Parameter) -> None:
     """Frees a parameter that FSDP2 has swapped out, and makes it raise in the hands of whoever still holds it.
 
-    Only its class can make a read of `.grad` raise. `torch.utils.swap_tensors` would assign the class just the same,
-    and refuses a tensor that a graph or a weak reference holds.
+    Only its class can make a read of `.grad` raise.
     """
     weight.grad = None
     weight.data = weight.new_empty(0)
-    weight.__class__ = _RetiredParameter
+    change_class(weight, _RetiredParameter)
 
 
 class _RetiredParameter(nn.Parameter):

@@ -107,10 +107,24 @@ class Adam(FusedOptimizer, torch.optim.Adam):
 class AdamW(Adam, torch.optim.AdamW):
     """`torch.optim.AdamW` as one kernel, with low-bit moments. A step with a non-finite gradient is skipped.
 
+    It is an instance of torch's class, so schedulers and trainers take it.
+
     Args:
+        params, lr, betas, eps, weight_decay, maximize, capturable: As in `torch.optim.AdamW`.
+        amsgrad, differentiable: Not supported: `True` raises.
+        foreach, fused: The step is always one fused call, so `False` raises.
         opt_level: "O0" and "O1" keep float32 moments, "O2" 8 and 16 bits, "O3" 8 and 8. A group may have its own.
         max_norm: Clips all the gradients to this L2 norm, in the same pass. `.grad` is not changed.
         seed: Seeds the stochastic rounding of moments and 16-bit weights.
+
+    Example:
+        >>> import fpmix_torch, torch
+        >>> weight = torch.nn.Parameter(torch.ones(128, 128))
+        >>> optimizer = fpmix_torch.AdamW([weight], lr=0.1, opt_level="O3")
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> print(f"{weight.mean():.2f}")
+        0.90
     """
 
     def __init__(

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fpmix_core.optim import levels
 from fpmix_kernels import moments
+from fpmix_kernels.arrays import Shape
 from fpmix_kernels.backends.portable import adam as portable
 from fpmix_kernels.formats import dtype_name
 from fpmix_kernels.moments import Moments
@@ -22,24 +23,31 @@ _CODED_KEYS = ("m_codes", "v_codes", "m_scale", "v_scale")
 
 State = dict[str, Tensor]
 
+_Entry = TypeVar("_Entry")
+
 
 def moments_of(state: Mapping[str, Tensor]) -> Moments:
     return Moments(*[state[key] for key in (_CODED_KEYS if "v_codes" in state else _FLOAT_KEYS)])
 
 
-def _as_state(step: Any, arrays: Any) -> State:
-    keys = _FLOAT_KEYS if arrays[2] is None else _CODED_KEYS
-    return {"step": step, **dict(zip(keys, arrays, strict=False))}
+def _present(arrays: Moments[_Entry]) -> list[_Entry]:
+    """Both moments, and their scales if they have any."""
+    return [x for x in arrays if x is not None]
+
+
+def _as_state(step: _Entry, arrays: list[_Entry]) -> dict[str, _Entry]:
+    keys = _FLOAT_KEYS if len(arrays) == len(_FLOAT_KEYS) else _CODED_KEYS
+    return {"step": step, **dict(zip(keys, arrays, strict=True))}
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(shape: tuple[int, ...], level: levels.Level) -> dict[str, Any]:
+def _layout(shape: tuple[int, ...], level: levels.Level) -> dict[str, tuple[Shape, torch.dtype]]:
     """The shape and dtype of each entry."""
-    arrays = [x and (x[0], getattr(torch, x[1])) for x in moments.layout(shape, levels.v_dtype(level, shape))]
-    return _as_state(((), torch.int32), arrays)
+    arrays = _present(moments.layout(shape, levels.v_dtype(level, shape)))
+    return _as_state(((), torch.int32), [(size, getattr(torch, dtype)) for size, dtype in arrays])
 
 
-def check_shards(weight: Any, level: levels.Level) -> None:
+def check_shards(weight: Tensor, level: levels.Level) -> None:
     """A block that shares a scale must lie on one rank."""
     if shards.is_distributed(weight) and levels.v_dtype(level, weight.shape) != "float32":
         leading, axes = moments.leading_axes(weight.shape), set(shards.split_axes(weight).values())
@@ -54,14 +62,14 @@ def check_shards(weight: Any, level: levels.Level) -> None:
 def initial(weight: Tensor, level: levels.Level) -> State:
     part, v_dtype = shards.local(weight), levels.v_dtype(level, weight.shape)
     arrays = moments.layout(part.shape, v_dtype, moments.leading_axes(weight.shape))
-    zeros = [x and part.new_zeros(x[0], dtype=getattr(torch, x[1])) for x in arrays]
+    zeros = [part.new_zeros(shape, dtype=getattr(torch, dtype)) for shape, dtype in _present(arrays)]
     return _joined(part.new_zeros((), dtype=torch.int32), zeros, weight)
 
 
-def _joined(step: Tensor, parts: Any, weight: Tensor) -> State:
+def _joined(step: Tensor, parts: list[Tensor], weight: Tensor) -> State:
     """The state from this rank's part of each array."""
-    wholes = moments.layout(weight.shape, dtype_name(parts[1].dtype))
-    arrays = [whole and shards.joined(x, weight, whole[0]) for x, whole in zip(parts, wholes, strict=True)]
+    wholes = _present(moments.layout(weight.shape, dtype_name(parts[1].dtype)))
+    arrays = [shards.joined(x, weight, shape) for x, (shape, _) in zip(parts, wholes, strict=True)]
     return _as_state(step, arrays)
 
 
@@ -69,9 +77,9 @@ def _parts(state: Mapping[str, Any], weight: Tensor) -> Moments:
     return Moments(*[x if x is None else shards.part_of(x, weight).to(weight.device) for x in moments_of(state)])
 
 
-def _copied(step: Any, parts: Moments, weight: Tensor) -> State:
+def _copied(step: Tensor | float, parts: Moments, weight: Tensor) -> State:
     step = torch.as_tensor(step).to(weight.device, torch.int32, copy=True)
-    return _joined(step, [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in parts], weight)
+    return _joined(step, [x.clone(memory_format=torch.contiguous_format) for x in _present(parts)], weight)
 
 
 def is_ready(state: Mapping[str, Any], weight: Tensor, level: levels.Level) -> bool:

@@ -34,7 +34,8 @@ def run(call: ProductCall, decision: Decision, ambient: str) -> object:
     if compute is None:
         return run_as_written(call)
     if isinstance(compute, Recipe):
-        weight, dtype = int(decision.weight != 0), DTYPES[ambient]
+        weight = 1 if decision.weight is None else decision.weight
+        dtype = DTYPES[ambient]
         return call.as_contractions(lambda lhs, rhs, axes: dot.contract(lhs, rhs, axes, weight, compute, dtype))
     result = _run_in(DTYPES[compute], call)
     # Only the ambient half type may flow on: the model's other operations cannot mix two.

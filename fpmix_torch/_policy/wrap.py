@@ -32,9 +32,23 @@ _TRACKER = ModuleTracker()
 def wrap(model: Model, policy: Policy | Recipe | str) -> Model:
     """Runs a module's matrix products and convolutions in the policy's precisions.
 
-    The model is changed in place and returned; its classes, parameters and `state_dict` keys stay.
     Half precision is `torch.autocast`. `explain` lists what happens to each product. Wrapping a
     wrapped model replaces its policy.
+
+    Args:
+        model: Any module but a TorchScript one.
+        policy: A `Policy`, a `Recipe`, or a string such as "fp16".
+
+    Returns:
+        The same model, changed in place. Its classes, parameters and `state_dict` keys stay.
+
+    Example:
+        >>> import fpmix_torch, torch
+        >>> model = fpmix_torch.wrap(torch.nn.Linear(2, 2, bias=False), "bf16")
+        >>> _ = torch.nn.init.eye_(model.weight)
+        >>> y = model(torch.tensor([1.0, 257.0]))
+        >>> print(y.tolist(), y.dtype)  # bfloat16 cannot hold 257
+        [1.0, 256.0] torch.float32
     """
     policy = check(model, policy)
     install(model, policy)

@@ -29,7 +29,21 @@ class GradScaler(GradScalerInternals):
 
     Args:
         device: `None` follows the loss. As in torch, "cuda" disables the scaler if there is no GPU.
+        init_scale: The loss scale to start from.
+        growth_factor, growth_interval: The scale grows by this factor after that many finite steps in a row.
+        backoff_factor: What the scale is multiplied by on overflow.
+        enabled: With `False`, nothing is scaled, and `step` only calls the optimizer's.
         **rule: The other fields of `ScaleRule`: `hysteresis`, `min_scale`, `max_scale`, `dynamic`.
+
+    Example:
+        >>> import fpmix_torch, torch
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer, scaler = torch.optim.SGD([weight], lr=0.25), fpmix_torch.GradScaler()
+        >>> scaler.scale(weight.sum()).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
+        >>> print(weight.tolist(), scaler.step_was_skipped)
+        [0.75, 0.75] False
     """
 
     _loss_scale: LossScale
@@ -72,7 +86,7 @@ class GradScaler(GradScalerInternals):
 
     def scale(self, outputs: object) -> Any:
         """A loss, or each of several, times the scale. Half precision is scaled in float32."""
-        return map_tensors(self._scale_one, outputs) if self._enabled else outputs
+        return map_tensors(self._scale_one, outputs) if self.is_enabled() else outputs
 
     def _scale_one(self, loss: Tensor) -> Tensor:
         scaled = self._loss_scale.scaled(loss)
@@ -84,7 +98,7 @@ class GradScaler(GradScalerInternals):
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Unscales the optimizer's gradients in place, once per step."""
-        if not self._enabled:
+        if not self.is_enabled():
             return
         if self._record(optimizer, "unscale_") is None:
             self._unscale(optimizer)
@@ -94,8 +108,8 @@ class GradScaler(GradScalerInternals):
     def clip_grad_norm_(self, optimizer: Optimizer, max_norm: float) -> Tensor:
         """Unscales if that is still to do, and clips to an L2 norm. Returns the norm before clipping."""
         max_norm = scale_rule.as_max_norm(max_norm)
-        record = self._record(optimizer, "clip_grad_norm_") if self._enabled else None
-        if self._enabled and record is None:
+        record = self._record(optimizer, "clip_grad_norm_") if self.is_enabled() else None
+        if self.is_enabled() and record is None:
             record = self._unscale(optimizer)
             params, found_inf, norm = record.params, record.found_inf, record.norm
         else:
@@ -108,7 +122,7 @@ class GradScaler(GradScalerInternals):
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscales if that is still to do, then calls `optimizer.step` unless a gradient is non-finite."""
-        if not self._enabled:
+        if not self.is_enabled():
             return optimizer.step(*args, **kwargs)
         if kwargs.get("closure") is not None or (args and callable(args[0])):
             raise RuntimeError(
@@ -142,7 +156,7 @@ class GradScaler(GradScalerInternals):
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Ends the step, after every optimizer has had its turn. `new_scale` overrides the rule."""
-        if not self._enabled:
+        if not self.is_enabled():
             return
         if new_scale is not None:
             new_scale = scale_rule.as_scale("new_scale", new_scale)
@@ -164,10 +178,10 @@ class GradScaler(GradScalerInternals):
 
     def metrics(self) -> dict[str, float]:
         """The scale, the gradient norm, and the skips in all and in a row, as of the last `update`."""
-        return self._loss_scale.metrics(self._enabled)
+        return self._loss_scale.metrics(self.is_enabled())
 
     def get_scale(self) -> float:
-        return self._loss_scale.state.loss_scale.item() if self._enabled else 1.0
+        return self._loss_scale.state.loss_scale.item() if self.is_enabled() else 1.0
 
     def get_growth_factor(self) -> float:
         return self._loss_scale.rule.growth_factor
@@ -189,11 +203,11 @@ class GradScaler(GradScalerInternals):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, which torch's scaler and `fpmix.scaler_from_dict` load too. Empty if disabled."""
-        return self._loss_scale.state_dict() if self._enabled else {}
+        return self._loss_scale.state_dict() if self.is_enabled() else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads the scale, the counters and the settings, saved by this class, by torch's or from JAX."""
-        if self._enabled:
+        if self.is_enabled():
             self._loss_scale.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:

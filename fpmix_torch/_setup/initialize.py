@@ -31,11 +31,26 @@ def initialize(
 ) -> tuple[Model, FusedOptimizer]:
     """Wraps the model, casts its weights, and turns the optimizer into fpmix's fused one, all in place.
 
-    Returns the two. With no optimizer, it makes an `AdamW`.
-
     Args:
+        model: A module that is not inside DDP yet.
+        optimizer: An `Adam` or `AdamW`, torch's or fpmix's, over the model's parameters. `None` makes an `AdamW`.
+        opt_level: "O0" stores everything in float32. "O1" stores large weights in bfloat16. "O2" also stores their
+            moments in 8 and 16 bits, and "O3" in 8 and 8.
+        policy: The precision of the products, as for `wrap`. It cannot set `param`.
         grads: "bf16" leaves each gradient in its weight's type. "fp8" stores those of large weights as e4m3.
         master_weights: Keeps the weights in float32.
+
+    Returns:
+        `(model, optimizer)`. They are the objects that were given, so a scheduler keeps working.
+
+    Example:
+        >>> import fpmix_torch, torch
+        >>> model = torch.nn.Linear(128, 128)
+        >>> model, optimizer = fpmix_torch.initialize(model, torch.optim.AdamW(model.parameters()), "O2")
+        >>> model(torch.ones(16, 128)).sum().backward()
+        >>> optimizer.step()
+        >>> print(model.weight.dtype, model.bias.dtype)
+        torch.bfloat16 torch.float32
     """
     level, policy = levels.as_level(opt_level), check(model, levels.as_policy(policy))
     if grads not in ("bf16", "fp8"):

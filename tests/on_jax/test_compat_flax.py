@@ -42,6 +42,12 @@ def test_nowrap_leaves_its_mark():
     assert internals.is_nowrap(Gain.helper) and not internals.is_nowrap(Gain.__call__)
 
 
+def test_flaxs_fp8_layers_keep_their_scales_in_this_collection():
+    layer = nn.Dense(2, dot_general_cls=nn.Fp8DirectDotGeneralOp)
+    variables = jax.eval_shape(layer.init, jax.random.key(0), jnp.ones((1, 2)))
+    assert set(variables) == {"params", internals.FP8_STATE_COLLECTION}
+
+
 def test_a_lifted_method_runs_on_the_variables_that_the_transform_gives_it():
     def tenfold(run, make_scopes, collect, variables, rngs, *args, **kwargs):
         params, others = variables
@@ -78,4 +84,4 @@ def test_an_nnx_modules_attributes_are_its_own_and_no_more():
     module = Holder()
     for each in (module, nnx.clone(module), jax.tree.map(jnp.negative, module)):
         assert sorted(attributes(each)) == ["label", "tied", "weight"]
-    assert list(attributes(nnx.List([module]))) == ["0", "_length"]
+    assert sorted(attributes(nnx.List([module]))) == ["0", "_length"]

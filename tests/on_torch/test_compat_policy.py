@@ -48,7 +48,7 @@ def test_a_mode_sees_grouped_mm_and_weight_norm_under_these_names():
 def test_a_mode_sees_the_products_inside_attention(may_redispatch, monkeypatch):
     if not may_redispatch:
         monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
-    attention, x = nn.MultiheadAttention(8, 2), torch.randn(3, 8)
+    attention, x = nn.MultiheadAttention(8, 2), torch.randn(3, 1, 8)
     function = F.multi_head_attention_forward
     with Recorder({function: function_modes.body_of(function)}) as recorder:
         output, _ = attention(x, x, x)

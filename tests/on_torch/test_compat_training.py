@@ -1,16 +1,19 @@
 """What fpmix borrows of torch to train. A failure here means that torch has changed it."""
 
 import copy
+import ctypes
 import inspect
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 import fpmix_torch
-from fpmix_torch._compat import ddp, engine, fsdp, module_state, optimizers, tensors
+from fpmix_torch._compat import ddp, engine, extension, fsdp, module_state, optimizers, subclasses, tensors, transforms
 from fpmix_torch._compat.fake import FakeTensorMode
 
 
@@ -60,6 +63,88 @@ def test_a_tensor_lists_its_hooks_and_its_copy_has_none():
     assert not tensors.post_accumulate_grad_hooks(copy.deepcopy(weight))
     handle.remove()
     assert not tensors.post_accumulate_grad_hooks(weight)
+
+
+def test_a_subclass_is_asked_for_its_version_by_name_and_can_run_as_a_plain_tensor():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            with subclasses.as_plain_tensors():
+                return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1).as_subclass(Watched)
+    assert tensors.version(x) == 0
+    assert [getter.__self__.__name__ for getter in seen] == [subclasses.VERSION_PROPERTY]
+    assert type(x.neg()) is torch.Tensor
+
+
+def test_a_parameter_changes_class_for_all_who_hold_it():
+    class Retired(nn.Parameter):
+        @property
+        def grad(self):
+            raise LookupError
+
+    weight, optimizer = one_weight()
+    reference, loss = weakref.ref(weight), (weight * weight).sum()
+    subclasses.change_class(weight, Retired)
+    assert type(reference()) is type(loss.grad_fn.next_functions[0][0].next_functions[0][0].variable) is Retired
+    with pytest.raises(LookupError):
+        optimizer.step()
+
+
+def test_a_dtensor_holds_the_very_part_that_it_is_given(process_group):
+    mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
+    outline, part = DTensor.from_local(torch.empty(4, device="meta"), mesh, [Shard(0)]), torch.arange(4.0)
+    joined = subclasses.with_local_part(outline, part)
+    assert (joined.device_mesh, joined.placements, joined.shape) == (mesh, (Shard(0),), (4,))
+    assert joined.to_local().data_ptr() == part.data_ptr()
+
+
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_a_tensor_under_vmap_shows_whether_it_requires_grad(requires_grad):
+    x, seen = torch.ones(2, 2, requires_grad=requires_grad), []
+
+    def look(value):
+        seen.append(transforms.may_require_grad(value))
+        return value
+
+    torch.vmap(torch.vmap(look))(look(x))
+    assert seen == [requires_grad, requires_grad]
+
+
+def test_a_compiled_function_takes_any_tensor_under_vmap_to_require_grad():
+    def flagged(x):
+        return x + transforms.may_require_grad(x)
+
+    def both(x):
+        return flagged(x), torch.vmap(flagged)(x)
+
+    plain, mapped = torch.compile(both, backend="eager", fullgraph=True)(torch.zeros(1))
+    assert (plain.item(), mapped.item()) == (0, 1)
+
+
+def test_exporting_is_told_from_compiling():
+    class Flagged(nn.Module):
+        def forward(self, x):
+            return x + 1 if transforms.is_exporting() else x - 1
+
+    x = torch.zeros(1)
+    assert Flagged()(x) == torch.compile(Flagged(), backend="eager", fullgraph=True)(x) == -1
+    assert torch.export.export(Flagged(), (x,)).module()(x) == 1
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this build of torch has no OpenMP")
+def test_the_extension_leads_to_torchs_own_openmp():
+    runtime, before = ctypes.CDLL(extension.path()), torch.get_num_threads()
+    assert hasattr(runtime, "GOMP_parallel")
+    torch.set_num_threads(before + 1)
+    try:
+        assert runtime.omp_get_max_threads() == before + 1
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_queued_work_runs_in_order_once_all_gradients_are_there():

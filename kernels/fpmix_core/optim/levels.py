@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 from fpmix_core.policy.policy import Policy
+from fpmix_core.policy.recipe import Recipe
 from fpmix_kernels import moments
 from fpmix_kernels.scale_rule import as_number
 
@@ -23,7 +24,7 @@ LEVELS = {
 }
 
 
-def as_level(name: Any) -> Level:
+def as_level(name: str) -> Level:
     if not isinstance(name, str) or name not in LEVELS:
         raise ValueError(f"opt_level={name!r} is not a level. Choose from: {', '.join(map(repr, LEVELS))}.")
     return LEVELS[name]
@@ -37,23 +38,23 @@ def weight_precision(level: Level, shape: Sequence[int], master_weights: bool) -
     return level.weight if moments.is_large(shape) and not master_weights else "fp32"
 
 
-def check_at_least_zero(name: str, value: Any) -> None:
+def check_at_least_zero(name: str, value: object) -> None:
     if not 0 <= as_number(name, value) < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, not {value}.")
 
 
-def check_betas(names: tuple[str, str], first: Any, second: Any, level: Level) -> None:
+def check_betas(names: tuple[str, str], first: SupportsFloat, second: SupportsFloat, level: Level) -> None:
     for name, beta in zip(names, (first, second), strict=True):
         if not 0 <= as_number(name, beta) < 1:
             raise ValueError(f"{name} must be at least 0 and below 1, not {beta}.")
-    if level.v_dtype != "float32" and first and first**2 >= second:
+    if level.v_dtype != "float32" and float(first) > 0 and float(first) ** 2 >= float(second):
         raise ValueError(
             f"low-bit moments store m relative to sqrt(v), which needs {names[0]}**2 below {names[1]}, not "
             f"{first} and {second}. Raise {names[1]}, or use opt_level='O1'."
         )
 
 
-def as_seed(value: Any) -> int:
+def as_seed(value: SupportsFloat) -> int:
     """The seed as the int32 that the kernels take."""
     number = as_number("seed", value)
     if not (0 <= number < 2**32 and number.is_integer()):
@@ -61,7 +62,7 @@ def as_seed(value: Any) -> int:
     return (int(number) + 2**31) % 2**32 - 2**31
 
 
-def as_policy(policy: Any) -> Policy:
+def as_policy(policy: Policy | Recipe | str) -> Policy:
     """The policy for `initialize`."""
     policy = Policy.parse(policy)
     if policy.param is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,9 +36,12 @@ def total(costs: Iterable[Cost]) -> Cost:
 
 def of_chunk(profile: Profile, settings: Settings, members: Sequence[Parameter], reshard: bool, offload: bool) -> Cost:
     def of(p: Parameter) -> Cost:
-        size, count, gathers = profile.shard_size(p, settings) or 0, settings.world_size, 1 + reshard
+        size, count = profile.shard_size(p, settings) or 0, settings.world_size
+        gathers = 2 if reshard else 1
         cost = _at_rest(p, settings, size)
-        sent = gathers * BYTES[settings.gathered] + p.trainable * BYTES[settings.reduced]
+        sent = gathers * BYTES[settings.gathered]
+        if p.trainable:
+            sent += BYTES[settings.reduced]
         whole = 0 if reshard else size * count * _bytes_in_use(settings)
         cost = cost._replace(gathered=whole, link_traffic=math.ceil(size * (count - 1) * sent))
         if not offload:
@@ -54,8 +57,12 @@ def of_chunk(profile: Profile, settings: Settings, members: Sequence[Parameter],
 
 def of_replicated(p: Parameter, settings: Settings) -> Cost:
     """Its gradient is reduced in float32."""
-    sent = p.trainable * 2 * 4 * p.size * (settings.world_size - 1) / settings.world_size
-    return _at_rest(p, settings, p.size)._replace(link_traffic=math.ceil(sent))
+    cost = _at_rest(p, settings, p.size)
+    if not p.trainable:
+        return cost
+    # An all-reduce is a reduce-scatter and an all-gather.
+    sent = 2 * BYTES["fp32"] * p.size * (settings.world_size - 1) / settings.world_size
+    return cost._replace(link_traffic=math.ceil(sent))
 
 
 def working_bytes(profile: Profile, settings: Settings, chunks: Iterable[Sequence[Parameter]]) -> int:
@@ -64,7 +71,8 @@ def working_bytes(profile: Profile, settings: Settings, chunks: Iterable[Sequenc
     def room(p: Parameter) -> int:
         in_use = _bytes_in_use(settings)
         buffer = 4 if settings.reduced == "fp8" else int(BYTES[settings.reduced])
-        return (profile.shard_size(p, settings) or 0) * (2 * in_use + p.trainable * (in_use + buffer))
+        for_gradient = in_use + buffer if p.trainable else 0
+        return (profile.shard_size(p, settings) or 0) * (2 * in_use + for_gradient)
 
     return settings.world_size * max((sum(map(room, members)) for members in chunks), default=0)
 
@@ -80,6 +88,6 @@ def _at_rest(p: Parameter, settings: Settings, size: int) -> Cost:
         return Cost(weights)
     if settings.optimizer == "sgd":
         return Cost(weights, weights, weights)
-    arrays: Any = moments.layout(p.shape, levels.v_dtype(levels.as_level(settings.opt_level), p.shape))
+    arrays = moments.layout(p.shape, levels.v_dtype(levels.as_level(settings.opt_level), p.shape))
     whole = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in filter(None, arrays))
     return Cost(weights, weights, math.ceil(whole * size / p.size))

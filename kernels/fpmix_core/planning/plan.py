@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import json
 import math
 import os
@@ -14,6 +13,7 @@ from fpmix_core import files, tables
 from fpmix_core.planning import costs, search
 from fpmix_core.planning.profile import Parameter, Profile, grouped
 from fpmix_core.planning.settings import Settings
+from fpmix_kernels.arrays import Shaped
 from fpmix_kernels.pickling import pickled_as
 
 FORMAT = 1
@@ -141,11 +141,7 @@ def solve(profile: Profile, settings: Settings) -> Plan:
         raise ValueError("the model has no floating-point parameters, so there is nothing to plan.")
     base = Plan(_cut(profile, settings), profile, settings)
     offloads = (False, True) if settings.cpu_offload is None else (bool(settings.cpu_offload),)
-    # Backward needs the root's weights at once, so it stays gathered.
-    choices = [
-        [Chunk(*chunk[:2], *pair) for pair in itertools.product((False, True) if chunk.module else (False,), offloads)]
-        for chunk in base.chunks
-    ]
+    choices = [_ways_to_keep(chunk, offloads) for chunk in base.chunks]
     options = [[(cost.held, cost.seconds(settings)) for cost in map(base._cost_of, each)] for each in choices]
 
     def planned(picks: list[int]) -> Plan:
@@ -153,7 +149,9 @@ def solve(profile: Profile, settings: Settings) -> Plan:
 
     least, budget = planned(search.smallest(options)), settings.memory_budget * settings.memory_fraction
     if least.peak_bytes > budget:
-        needed = math.floor(least.peak_bytes / settings.memory_fraction) + (settings.memory_fraction < 1)
+        needed = math.floor(least.peak_bytes / settings.memory_fraction)
+        if settings.memory_fraction < 1:
+            needed += 1  # Rounded down, its fraction could fall just short.
         raise ValueError(
             f"no plan fits memory_budget={settings.memory_budget:.0f}. The least that would do is {needed} bytes "
             f"({_size(needed)}), of which activations take {_size(profile.activation_bytes)}. Raise the budget, or use "
@@ -164,7 +162,13 @@ def solve(profile: Profile, settings: Settings) -> Plan:
     return planned(search.quickest(options, budget - least.peak_bytes + sum(min(each)[0] for each in options)))
 
 
-def for_model(plan: Any, framework: str, parameters: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Plan:
+def _ways_to_keep(chunk: Chunk, offloads: tuple[bool, ...]) -> list[Chunk]:
+    # Backward needs the root's weights at once, so it stays gathered.
+    reshards = (False, True) if chunk.module else (False,)
+    return [chunk._replace(reshard=reshard, offload=offload) for reshard in reshards for offload in offloads]
+
+
+def for_model(plan: Plan, framework: str, parameters: Mapping[str, Shaped] | None, options: Mapping[str, Any]) -> Plan:
     """The plan with `shard`'s options in it, once it is known to be for this framework and these shapes."""
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a Plan, not {type(plan).__name__}. Make it with plan(...), or Plan.load(path).")
@@ -175,10 +179,9 @@ def for_model(plan: Any, framework: str, parameters: Mapping[str, Any] | None, o
         if differing := sorted(given ^ {(p.name, p.shape) for p in plan._profile.parameters}):
             names = ", ".join(f"{name} {shape}" for name, shape in differing[:4])
             raise ValueError(f"this plan is another model's: the two differ in {names}. Plan again.")
-        if thawed := [
-            p.name for p in plan._profile.parameters if getattr(parameters[p.name], "requires_grad", 0) > p.trainable
-        ]:
-            raise ValueError(f"{thawed[0]} was frozen when this plan was made, so it has no room for it. Plan again.")
+        for p in plan._profile.parameters:
+            if not p.trainable and getattr(parameters[p.name], "requires_grad", False):
+                raise ValueError(f"{p.name} was frozen when this plan was made, so it has no room for it. Plan again.")
     settings = dataclasses.replace(plan._settings, **{name: x for name, x in options.items() if x is not None})
     return plan if settings == plan._settings else solve(plan._profile, settings)
 
@@ -193,5 +196,10 @@ def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _size(count: float) -> str:
-    power = 3 if count >= 2**30 else 2 if count >= 2**20 else 1
-    return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if count else "0"
+    if not count:
+        return "0"
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    if count >= 2**20:
+        return f"{count / 2**20:.1f} MiB"
+    return f"{count / 2**10:.1f} KiB"

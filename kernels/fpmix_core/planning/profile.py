@@ -41,7 +41,8 @@ class Profile(NamedTuple):
         # FSDP2 takes one type in each group, and FP8 is too coarse for a norm's gains.
         if not shape or not (parameter.large or (settings.stored == "fp32" and settings.gathered != "fp8")):
             return None
-        return -(-shape[0] // count) * math.prod(shape[1:])
+        rows = (shape[0] + count - 1) // count
+        return rows * math.prod(shape[1:])
 
 
 def sharded_axis(parameter: Parameter, count: int) -> int | None:

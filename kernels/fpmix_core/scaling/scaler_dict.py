@@ -10,6 +10,7 @@ from fpmix_kernels.scale_rule import ScalerState, ScaleRule, as_count, as_number
 FORMAT = 1
 METRICS = ("loss_scale", "grad_norm", "skipped_steps", "consecutive_skips")
 
+# The keys that torch documents for its `state_dict`, the one with an underscore too.
 _TORCH_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
 _RULE_KEYS = tuple(field.name for field in dataclasses.fields(ScaleRule) if field.name != "init_scale")
 _COUNTER_KEYS = {

@@ -67,15 +67,13 @@ def quantize(
 
 def dequantize(q: Operand, dtype: DTypeLike) -> jax.Array:
     """Of a matrix that is folded or flat."""
-    if not is_folded(q.data):
-        return quantization.dequantize(jnp, q, dtype)
-    return _as_grid(quantization.dequantize(jnp, jax.tree.map(_as_grid, q), dtype))
+    return _as_grid(quantization.dequantize(jnp, jax.tree.map(_as_grid, q), jnp.dtype(dtype)))
 
 
 def matmul_nt(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
     """`quantization.matmul_nt`, of matrices that are folded or flat."""
     if not is_folded(a.data):
-        return quantization.matmul_nt(jnp, a, b, dtype)
+        return quantization.matmul_nt(jnp, a, b, jnp.dtype(dtype))
     left, right = dequantize(a, jnp.float32), dequantize(b, jnp.float32)
     terms = min(left.shape[-1], right.shape[-1])  # One of them may have been padded to whole bytes.
     return jax.lax.dot_general(left[..., :terms], right[..., :terms], nt(left)).astype(dtype)
@@ -97,5 +95,5 @@ def _cast(x: jax.Array, format: str, block: Block) -> Operand:
 
 
 def _as_grid(x: jax.Array) -> jax.Array:
-    """A folded matrix as a grid of flat ones, or back. A single scale stays as it is."""
+    """A folded matrix as a grid of flat ones, or back. A flat matrix or a single scale stays as it is."""
     return x.swapaxes(1, 2) if is_folded(x) else x

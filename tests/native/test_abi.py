@@ -9,6 +9,8 @@ from builds import build, needs_the_shim
 from fpmix_kernels.backends.native import library
 from support import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 ADDRESS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -DFPMIX_GENERIC_LANES=16 -Wno-psabi"
 
 

@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, run
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("c++")), reason="needs nvcc and a C++ compiler")
 def test_the_shim_converts_as_cuda_does(tmp_path):
     folder = ROOT / "tests" / "cuda"

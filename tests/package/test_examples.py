@@ -7,6 +7,8 @@ import pytest
 from ranks import free_port
 from support import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["linen", "nnx", "torch"])
 def test_an_example_learns(name):

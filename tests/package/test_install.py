@@ -34,6 +34,7 @@ def install(source, target, **environment):
     return lambda *arguments: run(sys.executable, "-S", *arguments, cwd=target.parent, PYTHONPATH=path).stdout
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist(repository, tmp_path):
     """With the settings of `make wheel`, but for one GPU, and with the machine's own nvcc if it has one."""
     settings = "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=90-real", "-Ccmake.define.FPMIX_STATIC_CXX=ON"
@@ -53,6 +54,7 @@ def test_a_wheel_built_from_the_sdist(repository, tmp_path):
     assert report.count("native on cpu") == report.count("passed") == 2
 
 
+@pytest.mark.slow
 def test_a_git_url_without_a_compiler(repository, tmp_path):
     installed = install(f"git+file://{repository}", tmp_path / "site", CXX="no-such-compiler")
     output = installed("-c", USE)

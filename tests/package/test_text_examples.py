@@ -14,6 +14,7 @@ from support import ROOT, run
 TEXT = "Round to the nearest,\nand ties to even: ½ → 0.\n" * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("framework", "backend"), [("flax", "native"), ("torch", "native"), ("torch", "portable")])
 def test_it_learns_and_prints_its_back_end_and_speed(framework, backend, tmp_path):
     # Eight letters at random have an entropy of 2.08. A model that sees the next byte would go below that.

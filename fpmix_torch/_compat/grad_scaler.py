@@ -22,7 +22,11 @@ class GradScalerInternals(torch.amp.GradScaler):
 
     def __init__(self, device_type: str, enabled: bool) -> None:
         self._device = device_type
-        self._enabled = enabled  # what `is_enabled` returns
+        self._enabled = enabled
+
+    def is_enabled(self) -> bool:
+        # The same as torch's, which lies in a module that `torch.compile` refuses to trace.
+        return self._enabled
 
     @abc.abstractmethod
     def _found_inf(self, optimizer: torch.optim.Optimizer) -> Tensor | None:

@@ -80,6 +80,7 @@ def mixed_grads():
 
 
 @pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.slow_with("emulated")
 def test_the_same_bits_after_1000_steps(level, native_or_emulated):
     options = {"scale": 3.0, "weight_decay": 0.1, "opt_level": level, "max_norm": 300.0, "seed": 2**31 + 5}
     grads = list(itertools.islice(itertools.cycle(mixed_grads()), 1000))
@@ -116,6 +117,7 @@ def test_the_cuda_kernel_gives_the_cpus_bits(level, emulated, monkeypatch):
 
 
 @pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.exact_bits
 def test_the_back_ends_differ_by_a_rare_rounding(Run, level, monkeypatch):
     runs = []
     for name in ("native", "portable"):
@@ -176,6 +178,7 @@ def test_v_follows_gradients_that_shrink(Run, level, monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "start", "lr"), [(BF16, 1, 1e-5), (np.float16, 1, 1e-5), (np.float16, 0, 1e-9)])
+@pytest.mark.exact_bits
 def test_a_16_bit_weight_takes_small_steps(Run, backend_or_emulated, dtype, start, lr):
     ones = np.ones((64, 64), dtype)
     weight = to_numpy(train(Run([(start * ones).astype(dtype)], lr), [ones] * 1000).weights[0])
@@ -190,6 +193,7 @@ def test_seeds_and_parameters_get_different_noise(Run, backend_or_emulated):
 
 @pytest.mark.filterwarnings("ignore:a step was skipped")
 @pytest.mark.parametrize("scale", [None, 8.0])
+@pytest.mark.exact_bits
 def test_an_overflow_changes_nothing(Run, backend_or_emulated, scale):
     run, twin = (Run(mixed_weights(), 1e-2, scale, 0.1, opt_level="O3") for _ in range(2))
     train(run, mixed_grads()[10:13]), train(twin, mixed_grads()[10:13:2])

@@ -41,6 +41,7 @@ def rounded(x):
 
 
 @pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.exact_bits
 def test_both_frameworks_give_the_same_bits(count):
     uneven = normal(0, count, 6, 77) * np.logspace(-30, 30, 6, dtype=np.float32)[:, None]
     poisoned = normal(1, count, 600)
@@ -53,6 +54,7 @@ def test_both_frameworks_give_the_same_bits(count):
             assert all(np.isnan(x[[130, 599]]).all() and np.isfinite(x[:128]).all() for x in results)
 
 
+@pytest.mark.exact_bits
 def test_values_are_rounded_only_to_travel(backend):
     xs = normal(0, 4, 1024)
     total = rounded(xs).sum(0)

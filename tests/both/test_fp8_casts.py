@@ -21,6 +21,7 @@ def boundaries(format):
 
 
 @pytest.mark.parametrize("format", DTYPES)
+@pytest.mark.exact_bits
 def test_every_half_value_and_rounding_boundary(fw, kernel, format):
     codes = np.arange(2**16, dtype=np.uint16)
     for x in (codes.view(np.float16), codes.view(ml_dtypes.bfloat16), boundaries(format)):
@@ -52,6 +53,7 @@ def test_every_half_value_and_code_with_and_without_the_gpus_fp8_conversion(
 
 @pytest.mark.parametrize("format", DTYPES)
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.exact_bits
 def test_dequantize_every_code_at_every_scale(fw, kernel, format, dtype):
     codes = np.tile(np.arange(256, dtype=np.uint8).view(DTYPES[format]), (253, 1))
     scales = (2.0 ** np.arange(-126, 127)[:, None]).astype(np.float32)
@@ -62,6 +64,7 @@ def test_dequantize_every_code_at_every_scale(fw, kernel, format, dtype):
 
 
 @pytest.mark.parametrize("format", DTYPES)
+@pytest.mark.exact_bits
 def test_the_scale_at_every_exponent(fw, kernel, format):
     mantissas = [0, 1, 0x5FFFFF, 0x600000, 0x600001, 0x7FFFFF]
     x = (np.arange(256)[:, None] << 23 | mantissas).astype(np.uint32).view(np.float32).reshape(-1, 1)
@@ -94,6 +97,7 @@ def test_every_tile_and_shape(frameworks, kernel, block):
 
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
 @pytest.mark.parametrize("format", DTYPES)
+@pytest.mark.exact_bits
 def test_a_non_finite_value_spoils_its_own_tile_and_no_other(fw, kernel, format, bad):
     x = np.ones((2, 70), np.float32)
     x[1, 40] = bad
@@ -104,6 +108,7 @@ def test_a_non_finite_value_spoils_its_own_tile_and_no_other(fw, kernel, format,
 
 @pytest.mark.parametrize("amax", [0, 1e-38, 1e-45, 2e-38, 3e38])
 @pytest.mark.parametrize("format", DTYPES)
+@pytest.mark.exact_bits
 def test_extreme_magnitudes_stay_finite(fw, backend, format, amax):
     x = np.array([amax, -amax / 2, 0], np.float32)
     q = fw.ops.quantize(fw.array(x), format)
@@ -116,6 +121,8 @@ def test_a_scalar(fw, backend):
     assert (float(data), float(scale), block) == (384, 2**-7, None)
 
 
+@pytest.mark.slow_with("portable")
+@pytest.mark.exact_bits
 def test_compiled_and_mapped(fw, backend):
     x = wide(0, 3, 5, 70)
 

@@ -60,12 +60,14 @@ def test_sums_depend_on_no_thread_count_or_batch_size():
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.exact_bits
 def test_a_half_result_is_rounded_once(fw, kernel_or_pallas, dtype):
     a, b = (fw.ops.quantize(fw.array(normal(i, 21, 50)), "e4m3") for i in range(2))
     full = to_numpy(fw.ops.matmul_nt(a, b))
     assert_same_bits(fw.ops.matmul_nt(a, b, dtype=fw.dtype(dtype)), full.astype(dtype))
 
 
+@pytest.mark.exact_bits
 def test_extreme_scales_and_nan_codes(fw, kernel_or_pallas):
     a, b = (fw.ops.quantize(fw.array(np.full((2, 4), x, np.float32)), "e4m3") for x in (2.0**127, 2.0**-120))
     assert to_numpy(fw.ops.matmul_nt(a, b)).tolist() == [[512, 512]] * 2
@@ -77,6 +79,7 @@ X, W, DY = wide(0, 140, 150), wide(1, 150, 135), wide(2, 140, 135)
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.exact_bits
 def test_dot_follows_its_recipe_with_the_same_bits_in_both(frameworks, backend_or_emulated, name):
     def dot(fw):
         return fw.with_gradients(lambda x, w: fw.ops.dot(x.reshape(2, 70, 150), w, name).reshape(140, 135), X, W, DY)
@@ -138,6 +141,7 @@ def test_a_recipe_whose_name_is_replaced_keeps_a_choice_of_accumulation_but_not_
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.exact_bits
 def test_half_models_tiny_gradients_and_empty_batches(fw, backend_or_emulated, name):
     def dot(*arrays):
         return list(map(to_numpy, fw.with_gradients(lambda x, w: fw.ops.dot(x, w, name), *arrays)))
@@ -154,6 +158,7 @@ def test_half_models_tiny_gradients_and_empty_batches(fw, backend_or_emulated, n
     assert [np.isfinite(a).all() for a in dot(X, W, dy)] == [True, False, False]
 
 
+@pytest.mark.slow_with("portable")
 def test_dot_compiled_and_mapped(fw, backend):
     def dot(x, w):
         return fw.ops.dot(x, w, "mxfp8")

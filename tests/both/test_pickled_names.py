@@ -62,6 +62,7 @@ def test_each_public_path_holds_the_thing_that_names_it(public_path):
 @pytest.mark.parametrize(
     ("packages", "unused"), [(("fpmix_torch", "fpmix.config", "fpmix_kernels"), "jax"), ("fpmix._", "torch")]
 )
+@pytest.mark.slow
 def test_old_paths_work_in_a_process_that_has_imported_nothing(packages, unused):
     paths = {old: new for old, new in OLD_NAMES.items() if old.startswith(packages)}
     script = f"""

@@ -55,6 +55,7 @@ def run_jax(tx, state, overflows):
     return state, history
 
 
+@pytest.mark.slow_with("portable", "emulated")
 def test_random_rules_and_overflow_patterns(backend_or_emulated, request):
     """Each back end gets 40 rules and 25 patterns for each. The slow emulator gets 10 rules."""
     rng = np.random.default_rng(len(backend_or_emulated))
@@ -96,6 +97,7 @@ def test_format_1_keeps_opening():
 
 
 @pytest.mark.parametrize("scale", [1.0, 2.0**16, 1000.0, 0.3, 2.0**126, 2.0**-126])
+@pytest.mark.exact_bits
 def test_unscaled_gradients_over_every_exponent(kernel_or_pallas, scale):
     rng = np.random.default_rng(0)
     codes = np.arange(2**16, dtype=np.uint16)

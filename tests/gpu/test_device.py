@@ -110,6 +110,7 @@ def test_a_step_makes_no_sync_and_replays_from_a_graph():
     assert_same_bits(training.run(graph.replay, range(3, 8)), expected.run(expected.step, [0, 1, 1, *range(3, 8)]))
 
 
+@pytest.mark.slow
 def test_inductor_takes_the_same_steps():
     eager, compiled = Training(), Training(compiled=True)
     start = copy.deepcopy(eager.model[0].weight).float()

@@ -67,6 +67,7 @@ def test_coupled_decay_and_both_clips(backend):
 
 @pytest.mark.parametrize("level", ["O1", "O3"])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.exact_bits
 def test_updates_land_on_the_in_place_result(level, dtype, monkeypatch):
     monkeypatch.setenv("FPMIX_BACKEND", "native")
     params, tx = optax.tree.cast(PARAMS, dtype), fpmix.static_scale(1, fpmix.adamw(1e-3, opt_level=level))

@@ -31,6 +31,7 @@ def assert_fp8_close(actual, expected):
 
 
 @pytest.mark.parametrize("name", reference.RECIPES)
+@pytest.mark.exact_bits
 def test_wrap_gives_dots_bits_rounded_to_bf16(name, monkeypatch):
     monkeypatch.setenv("FPMIX_BACKEND", "native")
     x, w, dy = (jnp.asarray(reference.wide(i, *shape)) for i, shape in enumerate([(40, 150), (150, 140), (40, 140)]))
@@ -143,6 +144,7 @@ def test_attention_scan_and_remat(backend):
     assert relative_error(grads(fpmix.wrap(stack(nn.remat(Block)), "fp8:rowwise")), expected) < 1e-6
 
 
+@pytest.mark.exact_bits
 def test_a_loss_scale_changes_no_bit_and_sees_overflow(backend):
     loss = fpmix.wrap(lambda w, x: jnp.sum(jnp.tanh(x @ w) @ w), "fp8")
     tx = optax.chain(fpmix.dynamic_scale(), optax.sgd(1.0))
@@ -240,6 +242,7 @@ def test_derivatives_that_do_not_exist_are_refused(backend):
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
 @pytest.mark.parametrize("name", ["raw", "jit", "scan", "custom_vjp", "custom_jvp", "custom_vjp in scan"])
 @pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1), (2,)])
+@pytest.mark.slow_with("custom_jvp", "custom_vjp in scan", "jit")
 def test_like_products_that_need_different_gradients(name, wanted, jit):
     layer = jit(NESTINGS[name])
 

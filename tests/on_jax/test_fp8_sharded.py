@@ -24,12 +24,14 @@ LAYOUTS = {
     "rows": (P("data", "model"), P("model")),
     "rows and fsdp": (P("data", "model"), P("model", "data")),
 }
+QUICK = "test_each_device_multiplies_its_share and (tensorwise or blockwise)"
 on_six_devices = pytest.mark.skipif(jax.device_count() != 6, reason="runs in the process that the first test starts")
 
 
 @pytest.mark.skipif(jax.device_count() == 6, reason="this is that process")
-def test_on_six_devices():
-    options = "-q", "-p", "no:cacheprovider", "--rootdir", ROOT
+@pytest.mark.parametrize("chosen", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.slow)])
+def test_on_six_devices(chosen):
+    options = "-q", "-p", "no:cacheprovider", "--rootdir", ROOT, "-k", chosen
     assert " passed" in run(sys.executable, "-m", "pytest", *options, __file__, JAX_NUM_CPU_DEVICES="6").stdout
 
 

@@ -69,6 +69,7 @@ def test_equals_optax_on_the_clean_steps(backend, spelling, max_norm):
 
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
+@pytest.mark.exact_bits
 def test_a_skip_keeps_every_bit(backend, spelling, jit):
     make, stepper = spelling
     tx = make(optax.chain(optax.add_noise(0.1, 0.5, key=0), ADAMW, optax.ema(0.9)), max_norm=1.0)

@@ -262,6 +262,7 @@ def run(rank, path, world_size, resumes):
     return values(parts), values(advanced(parts))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_two_processes_loads_on_any_number_of_devices(tmp_path):
     first, second = on_ranks(2, run, tmp_path, 2, False, framework="jax")
     assert_same_bits(first, second)

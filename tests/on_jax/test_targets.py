@@ -169,6 +169,7 @@ def test_a_gpus_other_products_are_exact_but_for_the_sum(multiply, sizes):
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.float16])
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("is_partitioned", [False, True])
+@pytest.mark.exact_bits
 def test_a_layers_cast_on_a_gpu_keeps_the_bits(monkeypatch, is_partitioned, format, dtype):
     monkeypatch.setattr(ffi, "call", lambda _, *rest, call=ffi.call, **options: call("cpu", *rest, **options))
     x = reference.awkward_values(format, dtype)

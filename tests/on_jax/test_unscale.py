@@ -14,6 +14,7 @@ DTYPES = [np.float32, np.float16, jnp.bfloat16]
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("add_dtype", [None, *DTYPES])
+@pytest.mark.exact_bits
 def test_matches_numpy(kernel_or_pallas, dtype, add_dtype):
     shapes = [(), (0, 3), (15,), (3, 11), (70_001,)]
     grads = [normal(i, *shape, dtype=dtype) for i, shape in enumerate(shapes)]
@@ -34,6 +35,7 @@ def test_finds_one_bad_value_anywhere(kernel_or_pallas, bad):
     assert not check(jnp.ones(131_077, jnp.float16))
 
 
+@pytest.mark.exact_bits
 def test_overflow_is_judged_on_the_result(kernel_or_pallas):
     huge = jnp.full(2, 3e38, jnp.float32)
     assert ops.unscale(huge, 0.5)[1]
@@ -43,6 +45,7 @@ def test_overflow_is_judged_on_the_result(kernel_or_pallas):
     assert_close(norm, 1.5e38 * np.sqrt(2))
 
 
+@pytest.mark.exact_bits
 def test_a_norm_of_tiny_values_does_not_vanish(kernel_or_pallas):
     assert_close(ops.unscale(jnp.full(4, 1e-30, jnp.float32), 1.0)[2], 2e-30)
 
@@ -146,6 +149,7 @@ def test_no_values_have_a_norm_of_zero(kernel_or_pallas):
 
 
 @pytest.mark.parametrize("off", range(-2, 3))
+@pytest.mark.exact_bits
 def test_a_rough_reciprocal_is_rounded_exactly(off):
     x = np.concatenate(
         [np.exp(10 * normal(0, 10_000)), (np.arange(-9, 9, dtype=np.int32) + (127 << 23)).view(np.float32)]

@@ -62,6 +62,7 @@ def two_alike(policy, **options):
 
 
 @pytest.mark.parametrize(("policy", "compiler"), [("fp8", "inductor"), ("fp8:blockwise", "aot_eager")])
+@pytest.mark.slow_with("inductor")
 def test_an_fp8_model_that_is_compiled_whole_trains_as_it_does_eagerly(policy, compiler):
     eager, compiled = two_alike(policy, opt_level="O3")
     losses, metrics = trained(*compiled, lambda model: torch.compile(model, fullgraph=True, backend=compiler))

@@ -130,6 +130,7 @@ def test_activation_checkpointing_gives_the_same_gradients(policy, reentrant):
 
 
 @pytest.mark.parametrize("make", [lambda: wrap(encoder(), "fp8"), lambda: wrap(fpmix_torch.Linear(8, 8), "bf16")])
+@pytest.mark.slow
 def test_compiles_whole(make):
     model = make()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

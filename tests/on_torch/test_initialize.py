@@ -61,6 +61,7 @@ def test_bytes_alive_after_backward(level, most, grads):
     ) and f"{report.bytes_per_parameter:.2f}" in str(report)
 
 
+@pytest.mark.slow
 def test_peak_memory_stays_near_the_resident_bytes():
     code = """
 import torch, fpmix_torch

@@ -106,6 +106,7 @@ def test_is_differentiable():
     assert x.grad.tolist() == [0.25, 0.25]
 
 
+@pytest.mark.slow
 def test_torchs_threads_keep_their_float_mode():
     """In a new process, where this call is what starts them."""
     code = """
@@ -145,6 +146,7 @@ def test_operators_follow_torchs_rules():
     torch.library.opcheck(torch.ops.fpmix.unscale_, (grads[:1], [], scale, [], scale))
 
 
+@pytest.mark.slow
 def test_survives_fork():
     code = """
 import os, signal, torch

@@ -63,6 +63,7 @@ def test_a_git_url_without_a_compiler(repository, tmp_path):
     assert report.count("portable on cpu") == report.count("passed") == 2
 
 
+@pytest.mark.slow
 def test_neither_front_end_loads_the_other_framework():
     assert python("import sys, fpmix_torch; print('jax' in sys.modules)").split()[-1] == "False"
     everything = "import sys, fpmix; [getattr(fpmix, n) for n in fpmix.__all__]; print('torch' in sys.modules)"

@@ -36,6 +36,7 @@ def test_each_released_name_imports_from_its_module(package):
 
 
 @pytest.mark.parametrize("package", RELEASED)
+@pytest.mark.slow
 def test_each_is_reached_from_the_package_alone(package):
     """In a new process, where no other test has imported a submodule."""
     paths = [path for path in RELEASED[package] if not path.startswith(IMPORTED_BY_NAME)]

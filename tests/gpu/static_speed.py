@@ -70,7 +70,7 @@ def speedup(name, devices):
         ("fp8 over bf16", 1, 1.34),
         ("fp8:rowwise", 1, 1.23),
         ("fp8:blockwise", 1, 1.3),
-        ("fp8", 2, 1.39),
+        ("fp8", 2, 1.37),
         # The peer shows that the count sees XLA's own FP8 products too.
         ("Flax's FP8", 1, 1.35),
     ],

@@ -3,6 +3,7 @@
 Names load on first use (see `__init__.pyi`), so that `fpmix.config` loads no JAX.
 """
 
+import inspect
 import pkgutil
 
 import lazy_loader
@@ -25,7 +26,12 @@ _PICKLED = {
 
 
 def __getattr__(name: str) -> object:
-    return pkgutil.resolve_name(_PICKLED[name]) if name in _PICKLED else _public(name)
+    if name in _PICKLED:
+        return pkgutil.resolve_name(_PICKLED[name])
+    found = _public(name)
+    if inspect.isfunction(found):
+        found.__module__ = __name__  # for pickles
+    return found
 
 
 old_names.restore(__name__)

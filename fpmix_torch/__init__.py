@@ -14,6 +14,7 @@ from fpmix_core.planning.plan import Plan
 from fpmix_core.policy.explanation import Explanation
 from fpmix_core.policy.policy import Policy
 from fpmix_core.policy.recipe import Recipe
+from fpmix_kernels import pickling
 from fpmix_kernels.scale_rule import ScalerState, ScaleRule
 from fpmix_torch import collectives, ops
 from fpmix_torch._audit.audit import audit
@@ -71,4 +72,5 @@ __all__ = [
     "wrap",
 ]
 
+pickling.name_functions_after(__name__)
 old_pickles.restore()

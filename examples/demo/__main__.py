@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from examples.demo import in_flax, in_torch, plot
 from examples.demo.task import STEPS, Step, Task
-from fpmix._backends.native import choose as choose_for_jax
-from fpmix_kernels.backends.selection import Work
-from fpmix_torch._backends.native import choose as choose_for_torch
+from fpmix._backends.choice import choose as choose_for_jax
+from fpmix_kernels.backends.entry import Work
+from fpmix_torch._backends.choice import choose as choose_for_torch
 
 POLICIES = ("fp32", "fp16", "fp8")
 
@@ -53,7 +53,7 @@ def main() -> None:
 
     torch_backend = choose_for_torch(None, torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), Work())
     histories = {
-        "Flax": train_each("Flax", in_flax.Run, task, choose_for_jax(None).name),
+        "Flax": train_each("Flax", in_flax.Run, task, choose_for_jax(None, Work()).name),
         "torch": train_each("torch", in_torch.Run, task, torch_backend.name),
     }
     plot.save(histories, options.plot)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import jax
 
 from fpmix import _trees
-from fpmix._backends import native
+from fpmix._backends import choice
 from fpmix._policy import kinds
 from fpmix._policy.call import recording
 from fpmix._policy.survey import Finding
@@ -50,4 +50,4 @@ def explain(model: object, policy: Policy | Recipe | str, /, *inputs: object, **
 
     with recording(findings):
         jax.eval_shape(run)
-    return Explanation.of([finding.row for finding in findings], lambda work: native.choose(None, work))
+    return Explanation.of([finding.row for finding in findings], lambda work: choice.choose(None, work))

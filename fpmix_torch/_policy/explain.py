@@ -6,7 +6,7 @@ from torch import nn
 from fpmix_core.policy.explanation import Explanation, Product, Untouched
 from fpmix_core.policy.policy import Policy
 from fpmix_core.policy.recipe import Recipe
-from fpmix_torch._backends import native
+from fpmix_torch._backends import choice
 from fpmix_torch._policy.wrap import check, install, restoring_policies
 
 
@@ -25,4 +25,4 @@ def explain(model: nn.Module, policy: Policy | Recipe | str, /, *inputs: object,
         install(model, policy).rows = rows
         torch.func.functional_call(model, tensors, inputs, kwargs)
     device = next(iter(devices), torch.device("cpu"))
-    return Explanation.of(rows, lambda work: native.choose(None, device, work))
+    return Explanation.of(rows, lambda work: choice.choose(None, device, work))

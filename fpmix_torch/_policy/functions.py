@@ -54,6 +54,8 @@ def _products() -> dict[Function, ProductFunction]:
         (["einsum", "multi_dot"], None, Form.CONTRACTION),
         (["grouped_mm"], ((0, "input"), (1, "mat2")), Form.CONTRACTION),
         (["convolution", "conv_tbc", *convolutions], ((0, "input"), (1, "weight")), Form.CONVOLUTION),
+        (["matrix_power"], ((0, "input"), (0, "input")), Form.COMPOUND),
+        (["chain_matmul"], None, Form.COMPOUND),
         (["bilinear"], ((0, "input1"), (1, "input2"), (2, "weight")), Form.COMPOUND),
         (["scaled_dot_product_attention"], ((0, "query"), (1, "key"), (2, "value")), Form.COMPOUND),
         (recurrent, None, Form.COMPOUND),

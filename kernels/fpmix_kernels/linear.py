@@ -23,18 +23,6 @@ class Spec(NamedTuple):
     fast_accumulation: bool
 
     @property
-    def block(self) -> Block:
-        return self.x.block
-
-    @property
-    def weight_block(self) -> Block:
-        return self.w.block
-
-    @property
-    def grad_format(self) -> str:
-        return self.dy.format
-
-    @property
     def stride(self) -> int:
         """A row or a column that is cut at a multiple of this keeps its tiles and its bytes whole."""
         casts = self.x, self.w, self.dy

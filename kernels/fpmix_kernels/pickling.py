@@ -1,5 +1,7 @@
 """Keeps private modules out of pickles, so that code can move without breaking what users have saved."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,3 +19,11 @@ def pickled_as(public_path: str) -> Callable[[Named], Named]:
         return named
 
     return rename
+
+
+def name_functions_after(module_name: str) -> None:
+    """Makes pickle store each function that this public module exports under the module's name."""
+    module = sys.modules[module_name]
+    for name in module.__all__:
+        if inspect.isfunction(function := getattr(module, name)):
+            function.__module__ = module_name

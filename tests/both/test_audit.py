@@ -177,6 +177,23 @@ def test_jax_on_explicitly_sharded_arrays(target, sets_mesh):
     assert repr(report) == repr(expected) and report.rows[0].dy.histogram == expected.rows[0].dy.histogram
 
 
+def test_a_linen_modules_constants_go_among_the_inputs():
+    class Projected(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            projection = self.variable("constants", "projection", lambda: 1e5 * jnp.eye(48))
+            return linen.Dense(4)(jnp.tanh(x @ projection.value))
+
+    model = Projected()
+    variables = model.init(jax.random.key(0), X)
+    others = dict(variables)
+    params = others.pop("params")
+    report = fpmix.audit(lambda p, rest: model.apply({"params": p, **rest}, X).mean(), params, others, target="fp16")
+    assert [row.path for row in report.rows] == [row.path for row in fpmix.explain(model, "fp16", variables, X).rows]
+    assert report.policy == fpmix.Policy("fp16", activations="fp32")
+    assert np.isfinite(fpmix.wrap(model, report.policy).apply(variables, X)).all()
+
+
 def test_flax_models():
     model = linen.Sequential([linen.Conv(8, 3), linen.SelfAttention(2), linen.Dense(4)])
     params = model.init(jax.random.key(0), X[None] * 1e5)

@@ -93,6 +93,7 @@ CASES = {
     ),
     # Weights that are built by a product.
     "low rank": Case([BF16, FP8], True, lambda xp, x, w: x @ (w @ w.T)),
+    "a power": Case([BF16, FP8], True, lambda xp, x, w: x @ xp.linalg.matrix_power(w, 2)),
     "rank one": Case([AS_WRITTEN, FP8], True, lambda xp, x, w: x @ xp.einsum("i,j->ij", w[0], w[1])),
     "built exactly": Case(
         [AS_WRITTEN, FP8],

@@ -1,5 +1,6 @@
 """A pickle names only public modules, and the private paths in an old one still lead somewhere."""
 
+import importlib
 import io
 import pickle
 import pkgutil
@@ -35,6 +36,16 @@ def test_a_stored_thing_is_pickled_again_under_public_names(path):
     recorder.load()
     ours = {module for module in recorder.modules if module.startswith("fpmix")}
     assert ours and ours <= PUBLIC
+
+
+@pytest.mark.parametrize("front", ["fpmix", "fpmix_torch"])
+@pytest.mark.parametrize("submodule", ["", ".ops", ".collectives"])
+def test_each_public_name_is_pickled_under_a_public_module(front, submodule):
+    module = importlib.import_module(front + submodule)
+    things = [thing for name in module.__all__ if callable(thing := getattr(module, name))]
+    recorder = Recorder(pickle.dumps(things))
+    assert recorder.load() == things
+    assert recorder.modules <= PUBLIC | {module.__name__}
 
 
 @pytest.mark.parametrize("make", [torch.nn.MSELoss, lambda: torch.nn.functional.mse_loss], ids=["module", "function"])

@@ -16,6 +16,7 @@ import fpmix_torch
 from fpmix import Policy, Recipe
 from fpmix._backends import bindings as jax_bindings
 from fpmix._backends import choice as in_jax
+from fpmix_core.audit import plot
 from fpmix_core.policy.recipe import RECIPES, Operands
 from fpmix_kernels import selftest
 from fpmix_kernels.backends.entry import Backend, Work
@@ -213,6 +214,32 @@ def test_a_new_recipe_is_a_policy(wrapped):
     # torch hands on bfloat16, and so gets the result's gradient in it.
     dy = DY if wrapped is wrapped_in_jax else DY.astype(ml_dtypes.bfloat16).astype(np.float32)
     assert_all_close(wrapped(Policy("fp32", rules={"w": "mixed"})), linear("mixed", dy), 2**-8)
+
+
+def audit_in_jax(policy):
+    return fpmix.audit(lambda params: (product(params, X) * DY).sum(), {"w": W}, target=policy)
+
+
+def audit_in_torch(policy):
+    return fpmix_torch.audit(Product(), lambda model: (model(to_torch(X)) * to_torch(DY)).sum(), policy)
+
+
+@pytest.mark.parametrize("audit", [audit_in_jax, audit_in_torch])
+def test_the_audit_measures_and_draws_a_new_recipes_own_formats(audit):
+    (row,) = audit("mixed").rows
+    for statistics, array, cast in ((row.w, W.T, RECIPES["mixed"].w), (row.dy, DY, RECIPES["mixed"].dy)):
+        noise = np.square(rounded(array, cast) - array).sum() / np.square(array.astype(np.float64)).sum()
+        assert statistics.snr == pytest.approx(-10 * np.log10(noise), abs=0.01)
+        assert statistics.underflow == pytest.approx((rounded(array, cast) == 0).mean())
+    for role, octaves in {"x": 7, "w": 3, "dy": 32}.items():
+        bottom, top = plot.range_of_codes(row, role, 0)
+        assert top - bottom == octaves and 2.0 ** (top - 2) < getattr(row, role).amax < 2.0**top
+
+
+def test_two_formats_with_one_storage_type_are_refused(fw, monkeypatch):
+    monkeypatch.setitem(FORMATS, "twin", TOY_FORMATS["toy4"])
+    with pytest.raises(TypeError, match="toy4 and twin are both stored as uint8"):
+        fw.ops.dequantize(fw.ops.quantize(fw.array(X[:, :32]), "twin"))
 
 
 def test_torch_compile_traces_a_new_recipe():

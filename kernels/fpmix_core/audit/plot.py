@@ -9,12 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from fpmix_core.audit.records import ROLES, Statistics
+from fpmix_core.audit.records import ROLES, Statistics, casts_of
 from fpmix_core.audit.row import Row
+from fpmix_core.policy.recipe import recipe_printed_as
+from fpmix_kernels.formats import FORMATS
 
 _LOW, _HIGH = -48, 24
-# The exponents of each format's smallest value, and of the end of its range.
-_FP16, _FP8_WIDTH = (-24, 16), {"e4m3": 18, "e5m2": 32}
+# The exponents of fp16's smallest value, and of the end of its range.
+_FP16 = -24, 16
 
 
 def save(rows: Sequence[Row], loss_scale: float, path: str | os.PathLike[str]) -> None:
@@ -42,9 +44,9 @@ def _draw(panel: Axes, rows: Sequence[Row], role: str, shift: int) -> AxesImage:
     smallest, end = _FP16
     panel.axvline(smallest, color="tab:red", linewidth=1)
     panel.axvline(end, color="tab:red", linewidth=1, label="fp16's range")
-    marks = [(edge, i) for i, row in enumerate(rows) for edge in _fp8_range(row, role, getattr(row, role), shift)]
+    marks = [(edge, i) for i, row in enumerate(rows) for edge in range_of_codes(row, role, shift)]
     if marks:
-        panel.plot(*zip(*marks, strict=True), "k|", markersize=11, label="FP8's range, at the largest scale")
+        panel.plot(*zip(*marks, strict=True), "k|", markersize=11, label="the recipe's range, at the largest scale")
     panel.set(title=f"dy × 2^{shift}" if shift else role, xlabel="log2 of the magnitude", xlim=(_LOW, _HIGH + 0.2))
     return image
 
@@ -56,9 +58,12 @@ def _strip(statistics: Statistics | None, shift: int) -> np.ndarray:
     return np.bincount(places, counts) / max(counts.sum(), 1)
 
 
-def _fp8_range(row: Row, role: str, statistics: Statistics | None, shift: int) -> tuple[int, ...]:
-    if not row.precision.startswith("fp8") or role == "output" or not (statistics and 0 < statistics.amax < math.inf):
+def range_of_codes(row: Row, role: str, shift: int) -> tuple[int, ...]:
+    """The exponents between which a recipe can hold the array, under the scale of its largest value."""
+    recipe, statistics = recipe_printed_as(row.precision), getattr(row, role)
+    format = None if recipe is None else FORMATS.get(casts_of(recipe)[role].format)
+    if format is None or statistics is None or not 0 < statistics.amax < math.inf:
         return ()
-    wide = role == "dy" and ("e5m2" in row.precision or ("tensorwise" in row.precision and "e4m3" not in row.precision))
-    top = math.ceil(math.log2(statistics.amax / 1.75)) + 1 + shift
-    return top - _FP8_WIDTH["e5m2" if wide else "e4m3"], top
+    scale_exponent = math.ceil(math.log2(statistics.amax / format.largest))
+    top = scale_exponent + math.ceil(math.log2(format.largest)) + shift
+    return top - format.octaves, top

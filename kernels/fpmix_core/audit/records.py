@@ -22,14 +22,8 @@ MAGNITUDES = np.ldexp(1.0, np.arange(EXPONENTS) - 127)
 def casts_of(compute: Compute) -> dict[str, Cast]:
     if not isinstance(compute, Recipe):
         return dict.fromkeys(ROLES, Cast(DTYPE_NAMES[compute]))
-    plan = spec_of(compute)
-    casts = (
-        Cast("e4m3", plan.block),
-        Cast("e4m3", plan.weight_block),
-        Cast("bfloat16"),
-        Cast(plan.grad_format, plan.block),
-    )
-    return dict(zip(ROLES, casts, strict=True))
+    spec = spec_of(compute)
+    return {"x": spec.x, "w": spec.w, "output": Cast("bfloat16"), "dy": spec.dy}
 
 
 @pickled_as("fpmix.config._AuditStatistics")

@@ -59,9 +59,11 @@ def blas_scale_of(q: QTensor[S]) -> S | None:
 def format_of(data: Shaped) -> str:
     """The name of the format that has such codes."""
     stored_as = dtype_name(data.dtype)
-    for name, format in FORMATS.items():
-        if format.dtype_name == stored_as:
-            return name
+    names = [name for name, format in FORMATS.items() if format.dtype_name == stored_as]
+    if len(names) > 1:
+        raise TypeError(f"{' and '.join(names)} are both stored as {stored_as}. Give each format a type of its own.")
+    if names:
+        return names[0]
     choices = " or ".join(format.dtype_name for format in FORMATS.values())
     raise TypeError(f"a QTensor's data must be {choices}, not {data.dtype}. Make it with quantize.")
 

@@ -7,6 +7,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +106,9 @@ def _differentiated(
     return results, [ad.Zero(jax.typeof(t)) if t.dtype == jax.dtypes.float0 else t for t in pushed]
 
 
-def _pruned(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+def _pruned(used: list[bool], *rest: list[bool] | core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+    # From 0.12.2 on, JAX says before the equation which inputs are live. That matters only to one with effects.
+    eqn = cast(core.JaxprEqn, rest[-1])
     if not any(used):
         return [False] * len(eqn.invars), None
     operation, kept = eqn.params["operation"].reduced_to(used)

@@ -8,6 +8,7 @@ SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist loadfile
 # XLA then compiles the tests' small programs in a third of the time. test-slow and test-newest-jax use its defaults.
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 NEWEST_PYTHON = $(shell .ci/newest-python)
+ON_NEWEST_JAX = FPMIX_TEST_DEVICE=cpu .venv-newest/bin/pytest -o pythonpath=tests -p no:cacheprovider $(SIDE_BY_SIDE)
 
 .PHONY: demo test test-all test-slow test-newest-jax test-oldest-torch lint bench wheel gpu-check gpu-static
 
@@ -44,8 +45,12 @@ wheel:  ## One manylinux wheel in dist/, with the kernels for every CPU and GPU.
 test-newest-jax:  ## PYTHON must be 3.12 or later. A test of every kernel runs on the native one alone.
 	$(PYTHON) -m venv --clear .venv-newest
 	FPMIX_CUDA=0 .venv-newest/bin/pip install --quiet --disable-pip-version-check '.[test]'
+	@# Flax 0.12.12 cannot import NNX under JAX 0.12.2. While that is so, the whole suite runs on the JAX before it.
+	.venv-newest/bin/python -c "import flax.nnx" 2>/dev/null || ( \
+	  XLA_FLAGS="$(QUICK_XLA)" $(ON_NEWEST_JAX) -m "not slow" $$(grep -L nnx tests/on_jax/test_*.py) $(ARGS) && \
+	  .venv-newest/bin/pip install --quiet --disable-pip-version-check 'jax<0.12.2' )
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
-	FPMIX_TEST_DEVICE=cpu .venv-newest/bin/pytest -o pythonpath=tests -p no:cacheprovider $(SIDE_BY_SIDE) tests/on_jax $(ARGS)
+	$(ON_NEWEST_JAX) tests/on_jax $(ARGS)
 
 test-oldest-torch: .venv-oldest/.built  ## PyPI's torch 2.11 is a CUDA build of 3 GB. It runs on a CPU, and is kept.
 	FPMIX_CUDA=0 .venv-oldest/bin/pip install --quiet --disable-pip-version-check --no-deps .

@@ -88,8 +88,10 @@ def contract(
         casts: Remembers the casts of the other operand, for the products that share it and its summed axes.
     """
     kernels, spec = Kernels(request_for(backend), in_a_layer=True), spec_of(recipe)
-    casts = {} if casts is None else casts
     mesh, has_batch_axes = _mesh_of(lhs, rhs), len(dimensions[1][0]) > 0
+    # A partial `shard_map` cannot hand backward an array that lies on axes which were made auto inside it.
+    casts_again_in_backward = bool(mesh.explicit_axes and mesh.manual_axes)
+    casts = {} if casts is None or casts_again_in_backward else casts
     fold_at = spec.stride if _xla_splits_the_casts(mesh, kernels.request) else None
 
     def multiply(x: jax.Array, w: jax.Array, flipped: bool) -> jax.Array:
@@ -114,8 +116,9 @@ def contract(
     if sharding is None:
         plain = functools.partial(jax.lax.dot_general, dimension_numbers=dimensions, preferred_element_type=dtype)
         sharding = jax.eval_shape(plain, lhs, rhs).sharding
+    on_auto_axes = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=sharding)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=sharding)(*operands)
+        return (jax.checkpoint(on_auto_axes) if casts_again_in_backward else on_auto_axes)(*operands)
 
 
 def _mesh_of(*arrays: jax.Array) -> AbstractMesh:
@@ -178,15 +181,10 @@ class _Layer:
     ) -> tuple[jax.Array | None, jax.Array | None, None]:
         if isinstance(dy, SymbolicZero):
             return None, None, None
-        saved = linear.from_arrays(self.spec, [None if x.ndim == 1 else _on_auto_axes(x) for x in arrays])
+        saved = linear.from_arrays(self.spec, [None if x.ndim == 1 else x for x in arrays])
         grads = linear.backward(self.kernels, self.spec, saved, dy, self.flipped, self.written.dx, self.written.dw)
         dx, dw = (None if g is None else g.astype(dtype) for g, dtype in zip(grads, self.expected[1:], strict=True))
         return dx, dw, None
-
-
-def _on_auto_axes(saved: jax.Array) -> jax.Array:
-    """What leaves a partial `shard_map` for backward returns with the explicit axes that `contract` had made auto."""
-    return jax.sharding.reshard(saved, PartitionSpec()) if jax.typeof(saved).sharding.mesh.explicit_axes else saved
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -158,6 +158,15 @@ def test_a_rough_reciprocal_is_rounded_exactly(off):
     assert_same_bits(jax.jit(rounded_exactly, static_argnums=0)(jnp, x, rough), 1 / x)
 
 
+def test_the_reciprocal_is_corrected_once_for_all_gradients():
+    def integer_steps(count):
+        grads = [jnp.ones(size) for size in range(2, 2 + count)]
+        program = jax.jit(lambda grads, scale: ops.unscale(grads, scale, backend="portable")[0]).lower(grads, 3.0)
+        return program.compile().as_text().count(" or(")
+
+    assert 0 < integer_steps(6) == integer_steps(2)
+
+
 def test_update_scale_needs_no_kernel(backend):
     rule = ScaleRule(growth_interval=2, hysteresis=1)
     state, scales = ScalerState(8.0, 0, 1, False, 0.0, 0, 0), []

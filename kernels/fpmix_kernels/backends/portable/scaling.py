@@ -27,13 +27,14 @@ def inverse_scale(xp: Namespace[A], scale: A) -> A:
 
 
 def rounded_exactly(xp: Namespace[A], x: A, inverse: A) -> A:
-    """`1 / x`, from an `inverse` that may be two places off, as XLA's is on a GPU."""
+    """`1 / x`, from an `inverse` that may be a few places off, as XLA's is on a GPU."""
     divisor, bits = (x.view(xp.int32) & 0x7FFFFF) | 0x800000, inverse.view(xp.int32)
+    nearby = xp.stack([bits + places for places in range(-4, 5)])
     # The mantissas' product should be a high power of two, so its low 32 bits are its error.
-    for _ in range(4):
-        error = divisor * ((bits & 0x7FFFFF) | 0x800000)
-        bits = bits - xp.astype(2 * error > divisor, xp.int32) + xp.astype(2 * error < -divisor, xp.int32)
-    return inverse + (bits.view(xp.float32) - inverse.view(xp.int32).view(xp.float32))
+    is_nearest = 2 * xp.abs(divisor * ((nearby & 0x7FFFFF) | 0x800000)) <= divisor
+    corrections = xp.where(is_nearest, nearby.view(xp.float32) - bits.view(xp.float32), 0.0)
+    # XLA computes a sum once. A chain of cheap steps it would copy into the loop of every gradient.
+    return inverse + xp.sum(corrections, axis=0)
 
 
 def flushed(xp: Namespace[A], x: A) -> A:

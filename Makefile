@@ -47,7 +47,7 @@ test-newest-jax:  ## PYTHON must be 3.12 or later. A test of every kernel runs o
 	FPMIX_CUDA=0 .venv-newest/bin/pip install --quiet --disable-pip-version-check '.[test]'
 	@# Flax 0.12.12 cannot import NNX under JAX 0.12.2. While that is so, the whole suite runs on the JAX before it.
 	.venv-newest/bin/python -c "import flax.nnx" 2>/dev/null || ( \
-	  XLA_FLAGS="$(QUICK_XLA)" $(ON_NEWEST_JAX) -m "not slow" $$(grep -L nnx tests/on_jax/test_*.py) $(ARGS) && \
+	  $(ON_NEWEST_JAX) -m "not slow" $$(grep -L nnx tests/on_jax/test_*.py) $(ARGS) && \
 	  .venv-newest/bin/pip install --quiet --disable-pip-version-check 'jax<0.12.2' )
 	.venv-newest/bin/python -c "import jax; print('jax', jax.__version__)"
 	$(ON_NEWEST_JAX) tests/on_jax $(ARGS)

@@ -179,6 +179,7 @@ def test_v_follows_gradients_that_shrink(Run, level, monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "start", "lr"), [(BF16, 1, 1e-5), (np.float16, 1, 1e-5), (np.float16, 0, 1e-9)])
 @pytest.mark.exact_bits
+@pytest.mark.slow_with("portable")
 def test_a_16_bit_weight_takes_small_steps(Run, backend_or_emulated, dtype, start, lr):
     ones = np.ones((64, 64), dtype)
     weight = to_numpy(train(Run([(start * ones).astype(dtype)], lr), [ones] * 1000).weights[0])

@@ -65,6 +65,7 @@ def test_values_are_rounded_only_to_travel(backend):
 
 @pytest.mark.parametrize("count", [8, 64])
 @pytest.mark.parametrize("spread", [0.01, 1e3], ids=["near-identical", "independent"])
+@pytest.mark.slow_with("64")
 def test_the_error_does_not_grow_with_the_ranks(count, spread):
     xs = normal(0, 8192) + spread * normal(1, count, 8192)
     assert 0.02 < relative_error(in_jax("all_reduce", xs)[-1], xs.astype(np.float64).sum(0)) < 0.04

@@ -76,6 +76,7 @@ SHAPES = [(1,), (70,), (3, 33), (130, 515), (2, 3, 129, 17), (2, 33_000), (0, 5)
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.slow_with("portable")
 def test_every_tile_and_shape(frameworks, kernel, block):
     for seed, shape in enumerate(SHAPES):
         x, format = wide(seed, *shape, dtype=FLOATS[seed % 3]), list(DTYPES)[seed % 2]

@@ -33,6 +33,7 @@ FORMATS = [("e4m3", "e4m3"), ("e5m2", "e4m3"), ("e4m3", "e5m2")]
 
 
 @pytest.mark.parametrize("tiles", TILES, ids=str)
+@pytest.mark.slow_with("portable", "pallas")
 def test_matmul_nt(frameworks, kernel_or_pallas, tiles, request):
     if kernel_or_pallas == "pallas" and (1, 32) in tiles:
         pytest.skip("the Pallas product takes no tiles of 32")
@@ -142,6 +143,7 @@ def test_a_recipe_whose_name_is_replaced_keeps_a_choice_of_accumulation_but_not_
 
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.exact_bits
+@pytest.mark.slow_with("portable")
 def test_half_models_tiny_gradients_and_empty_batches(fw, backend_or_emulated, name):
     def dot(*arrays):
         return list(map(to_numpy, fw.with_gradients(lambda x, w: fw.ops.dot(x, w, name), *arrays)))

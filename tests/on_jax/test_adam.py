@@ -51,6 +51,7 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.slow_with("portable")
 def test_equals_optax(backend, name):
     expected, _ = train(USES[name](optax))
     assert_close(train(USES[name](fpmix), stepper=by_update)[0], expected, atol=2e-5)

@@ -97,6 +97,7 @@ def test_any_einsum_with_a_weight(equation, swap):
 
 
 @pytest.mark.parametrize("name", [name for name in NESTINGS if name != "conv"])
+@pytest.mark.slow_with("portable")
 def test_products_are_fp8_wherever_they_are(backend, name):
     def loss(w, x):
         return jnp.sum(jnp.sin(NESTINGS[name](w, x) / 4))
@@ -128,6 +129,7 @@ def stack(layer):
     return nn.scan(layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)()
 
 
+@pytest.mark.slow_with("portable")
 def test_attention_scan_and_remat(backend):
     params = stack(Block).init(KEY, X, None)
     rows = fpmix.explain(stack(Block), Policy("fp8", rules={"*/out/*": Recipe("mxfp8")}), params, X, None).rows

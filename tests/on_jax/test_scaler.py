@@ -50,6 +50,7 @@ def spelling(request):
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.5, 100.0])
+@pytest.mark.slow_with("portable")
 def test_equals_optax_on_the_clean_steps(backend, spelling, max_norm):
     make, stepper = spelling
     tx = make(ADAMW, max_norm=max_norm, growth_interval=2)

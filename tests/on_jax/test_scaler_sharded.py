@@ -33,6 +33,7 @@ def check(step, state):
 
 @pytest.mark.parametrize("stepper", [fpmix.apply_gradients, by_update])
 @pytest.mark.parametrize("axis_name", [None, "x"])
+@pytest.mark.slow_with("portable")
 def test_shard_map_counts_each_value_once_and_skips_together(backend, mesh, axis_name, stepper):
     tx = fpmix.dynamic_scale(optax.sgd(1.0), init_scale=8, max_norm=1.0, axis_name=axis_name)
     specs = {"in_specs": (SPECS, P(), SPECS), "out_specs": (SPECS, P())}

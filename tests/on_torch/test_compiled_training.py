@@ -73,6 +73,7 @@ def test_an_fp8_model_that_is_compiled_whole_trains_as_it_does_eagerly(policy, c
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # Dynamo itself reads it.
+@pytest.mark.slow
 def test_a_compiled_step_keeps_the_scalers_state():
     eager, compiled = two_alike("fp8")
     actual = trained(*compiled, compile_step=torch.compile(backend="aot_eager"))

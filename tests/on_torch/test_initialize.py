@@ -50,6 +50,7 @@ def bytes_alive():
 
 @pytest.mark.parametrize(("level", "most"), [("O1", 11.1), ("O2", 6.15), ("O3", 5.15)])
 @pytest.mark.parametrize("grads", ["fp8", "bf16"])
+@pytest.mark.slow_with("O1", "O2")
 def test_bytes_alive_after_backward(level, most, grads):
     x, before = torch.ones(1, 1024), bytes_alive()
     model, optimizer = initialize(nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024)), None, level, grads=grads)

@@ -358,6 +358,7 @@ def loaded_and_continued(rank, path, on_meta=False):
     return values, values_of(run)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_loads_on_any_number_of_ranks(tmp_path):
     saved, continued = on_ranks(2, saved_and_continued, tmp_path)[0]
     assert_same_bits(on_ranks(2, loaded_and_continued, tmp_path, True)[1], (saved, continued))

@@ -25,11 +25,12 @@ from fpmix_torch._distributed.shard import shard
 from fpmix_torch._layers import Linear
 from fpmix_torch._optim.adam import Adam, AdamW
 from fpmix_torch._optim.memory import memory_report
+from fpmix_torch._policy.cast_once import cast_weights_once
 from fpmix_torch._policy.explain import explain
-from fpmix_torch._policy.mode import Wrapping as _Wrapping
-from fpmix_torch._policy.wrap import Forward as _Forward
+from fpmix_torch._policy.forward import Forward as _Forward
 from fpmix_torch._policy.wrap import _refuse as _refuse_replication
 from fpmix_torch._policy.wrap import wrap
+from fpmix_torch._policy.wrapping import Wrapping as _Wrapping
 from fpmix_torch._scaling.clipping import clip_grad_norm_
 from fpmix_torch._scaling.grad_scaler import GradScaler
 from fpmix_torch._scaling.loss_scale import LossScale as _LossScale
@@ -57,6 +58,7 @@ __all__ = [
     "ScalerState",
     "TensorScaler",
     "audit",
+    "cast_weights_once",
     "clip_grad_norm_",
     "collectives",
     "configure",

@@ -34,7 +34,8 @@ include_directories(include)
 find_package(Threads REQUIRED)
 
 file(GLOB drivers CONFIGURE_DEPENDS cpu/*.cc)
-add_library(fpmix SHARED ${drivers})
+file(GLOB common CONFIGURE_DEPENDS common/*.cc)
+add_library(fpmix SHARED ${drivers} ${common})
 target_link_libraries(fpmix PRIVATE Threads::Threads)
 
 # The inner loops are written once and compiled once per instruction set.
@@ -78,7 +79,7 @@ if(FPMIX_CUDA AND CMAKE_CUDA_COMPILER)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
     message(WARNING "nvcc is older than 12.0: on a GPU, fpmix will run on its slower portable back end.")
   else()
-    add_library(fpmix_cuda SHARED ${cuda_sources} cuda/blas.cc ${handlers})
+    add_library(fpmix_cuda SHARED ${cuda_sources} cuda/blas.cc ${common} ${handlers})
     if(NOT chosen_architectures)
       set(chosen_architectures 80-real 89-real 90)
       if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)

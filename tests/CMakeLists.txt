@@ -7,7 +7,7 @@ target_link_libraries(abi_test PRIVATE fpmix Threads::Threads)
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
                             "-xc++;-Wno-unknown-pragmas;-fno-strict-aliasing")
 set_source_files_properties(cuda/shim/fibers.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
-add_library(fpmix_emulated SHARED ${cuda_sources} ../kernels/cuda/blas.cc cuda/shim/fibers.cc ${handlers})
+add_library(fpmix_emulated SHARED ${cuda_sources} ../kernels/cuda/blas.cc cuda/shim/fibers.cc ${common} ${handlers})
 target_include_directories(fpmix_emulated PRIVATE cuda/shim ../kernels/cpu)
 target_link_libraries(fpmix_emulated PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

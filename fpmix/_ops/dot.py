@@ -159,7 +159,8 @@ class _Layer:
     def forward(
         self, cast: linear.CastInput[jax.Array], w: jax.Array, wants_dx: bool
     ) -> tuple[jax.Array, linear.Saved[jax.Array]]:
-        y, saved = linear.forward(self.kernels, self.spec, cast, w, self.flipped, wants_dx, self.written.y)
+        cast_weight = linear.cast_weight(self.kernels, self.spec, w, self.flipped, wants_dx)
+        y, saved = linear.forward(self.kernels, self.spec, cast, cast_weight, self.written.y)
         # Converted in here, or JAX would round the result's gradient to that type before it is cast.
         return y.astype(self.expected.y), saved
 
@@ -181,7 +182,8 @@ class _Layer:
     ) -> tuple[jax.Array | None, jax.Array | None, None]:
         if isinstance(dy, SymbolicZero):
             return None, None, None
-        saved = linear.from_arrays(self.spec, [None if x.ndim == 1 else x for x in arrays])
+        present = [None if x.ndim == 1 else x for x in arrays]
+        saved = linear.Saved(*linear.pair_from(present, self.spec.x.block, self.spec.w.block))
         grads = linear.backward(self.kernels, self.spec, saved, dy, self.flipped, self.written.dx, self.written.dw)
         dx, dw = (None if g is None else g.astype(dtype) for g, dtype in zip(grads, self.expected[1:], strict=True))
         return dx, dw, None

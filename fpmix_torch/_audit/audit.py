@@ -28,8 +28,8 @@ from fpmix_torch._policy.wrap import (
     foreign_modules,
     modules_with_own_policy,
     restoring_policies,
-    wrapping_for,
 )
+from fpmix_torch._policy.wrapping import wrapping_for
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,7 +56,6 @@ def audit(
         raise TypeError(f"loss_fn must be a function that takes the model, not {loss_fn!r}. Pass the target third.")
     with (
         torch.inference_mode(False),
-        torch.compiler.set_stance("force_eager"),
         restoring_policies(model),
         _running(model) as modules,
     ):

@@ -38,15 +38,22 @@ def harness(binding: Binding, device: torch.device) -> Harness[Tensor]:
 
 def _run(device: torch.device, cases: Sequence[Case]) -> list[Arrays]:
     results = []
-    with _syncs_allowed():
+    with syncs_allowed():
         for case in cases:
             outputs = case.call({name: _to_torch(x, device) for name, x in case.inputs.items()})
             results.append({name: _to_numpy(x) for name, x in outputs.items()})
     return results
 
 
+def refuse_capture() -> None:
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "fpmix tests each kernel at its first use, which a CUDA graph cannot capture. Run a step first."
+        )
+
+
 @contextlib.contextmanager
-def _syncs_allowed() -> Iterator[None]:
+def syncs_allowed() -> Iterator[None]:
     """The test must read its results. torch has this mode only for the whole process."""
     mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
     with contextlib.ExitStack() as undo:

@@ -10,6 +10,7 @@ from torch import (
     bool,
     broadcast_to,
     clip,
+    compiler,
     concatenate,
     constant_pad_nd,
     copysign,
@@ -42,6 +43,13 @@ from torch import (
 
 def astype(x: Tensor, to: dtype) -> Tensor:
     return x.to(to)
+
+
+def as_stored(x: Tensor) -> Tensor:
+    """Inductor keeps a 16-bit result in float32 if it fuses it with its use. Reading its bits makes it round."""
+    if x.itemsize != 2 or not compiler.is_compiling():
+        return x
+    return (x.view(int16) | 0).view(x.dtype)
 
 
 def pad(x: Tensor, widths: list[tuple[int, int]], constant_values: float = 0) -> Tensor:

@@ -105,8 +105,8 @@ def _matmul_nt(
     a_blas_scale: Tensor | None = None,
     b_blas_scale: Tensor | None = None,
 ) -> Tensor:
-    a, a_scale, b, b_scale = map(_aligned, (a, a_scale, b, b_scale))
-    a_blas_scale, b_blas_scale = (None if x is None else _aligned(x) for x in (a_blas_scale, b_blas_scale))
+    a, a_scale, b, b_scale = map(aligned, (a, a_scale, b, b_scale))
+    a_blas_scale, b_blas_scale = (None if x is None else aligned(x) for x in (a_blas_scale, b_blas_scale))
     out = multiplied(a, a_scale, a_tile, b, b_scale, b_tile, dtype)
     operands = _described(a, a_scale, a_tile, a_blas_scale), _described(b, b_scale, b_tile, b_blas_scale)
     workspace = library.matmul_workspace(a.device.type, operands[0][0], operands[1][0], TYPES[dtype])
@@ -115,7 +115,7 @@ def _matmul_nt(
     return out
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """Contiguous, and on the 16 bytes that cuBLASLt wants."""
     x = x.contiguous()
     return x.clone() if x.data_ptr() % 16 else x

@@ -1,39 +1,60 @@
 """The loss-scaling kernels as torch operators. Their callers have checked types and shapes."""
 
-import array
 import ctypes
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fpmix_kernels import abi
 from fpmix_kernels.backends.native import library
-from fpmix_torch._backends import layout, operators
-from fpmix_torch._backends.operators import TYPES
+from fpmix_torch._backends import layout, operators, tensor_lists
+from fpmix_torch._backends.tensor_lists import Columns
 
 Tensors = list[Tensor]
+
+# By a type's number in the ABI.
+_WRITABLE = np.isin(np.arange(abi.I32 + 1), (abi.F32, abi.BF16, abi.F64))
+_READABLE = _WRITABLE | (np.arange(abi.I32 + 1) == abi.F16)
 
 
 def _run(
     out: Tensors, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor
 ) -> tuple[Tensor, Tensor] | None:
     """Calls the kernel on dense tensors of matching layouts. Returns `None` if they overlap."""
-    # One row of `fpmix_unscale_item` per tensor, filled by column: this is the hot path's overhead.
-    items = array.array("q", bytes(7 * 8 * len(grads)))
-    items[3::7] = array.array("q", [g.numel() for g in grads])
-    for column, tensors in enumerate((grads, add_to, out)):
-        if column and tensors is grads:
-            items[column::7], items[column + 4 :: 7] = items[0::7], items[4::7]
-        elif tensors:
-            items[column::7] = array.array("q", [t.data_ptr() for t in tensors])
-            items[column + 4 :: 7] = array.array("q", [TYPES[t.dtype] for t in tensors])
-    address = items.buffer_info()[0]
-    if library.host().fpmix_unscale_overlaps(address, len(grads)):
+    read = tensor_lists.of_dense(grads, scale.device)
+    addends = tensor_lists.of_dense(add_to, scale.device) if add_to else None
+    written = read if out is grads else tensor_lists.of_dense(out, scale.device) if out else None
+    return _run_on(read, addends, written, scale, add_scale)
+
+
+def _run_on(
+    grads: Columns, add_to: Columns | None, out: Columns | None, scale: Tensor, add_scale: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    # One row of `fpmix_unscale_item` for each tensor.
+    items = np.zeros((len(grads.sizes), 7), np.int64)
+    items[:, 3] = grads.sizes
+    for position, columns in enumerate((grads, add_to, out)):
+        if columns is not None:
+            items[:, position], items[:, position + 4] = columns.addresses, columns.types
+    address = items.ctypes.data
+    if out is not None and library.host().fpmix_unscale_overlaps(address, len(items)):
         return None
     found_inf, norm = _scalars(scale)
     scalars = (x.data_ptr() for x in (scale, add_scale, found_inf, norm))
-    operators.run("unscale", scale.device, address, len(grads), *scalars, workspace=abi.NORM_WORKSPACE)
+    operators.run("unscale", scale.device, address, len(items), *scalars, workspace=abi.NORM_WORKSPACE)
     return found_inf, norm
+
+
+def unscale_if_plain(grads: Tensors, scale: Tensor, in_place: bool) -> tuple[Tensor, Tensor] | None:
+    """With no operator between. A negated view is no obstacle: its sign changes neither the division nor the norm."""
+    columns = tensor_lists.read(grads, scale.device)
+    if columns is None or not (_WRITABLE if in_place else _READABLE)[columns.types].all():
+        return None
+    result = _run_on(columns, None, columns if in_place else None, scale, scale)
+    if in_place and result is not None:
+        torch.autograd.graph.increment_version(grads)
+    return result
 
 
 def _scalars(scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,11 @@ import torch
 
 from fpmix_kernels import abi
 from fpmix_kernels.backends.native import library
-from fpmix_torch._compat import extension, pytree
+from fpmix_torch._compat import eager, extension, pytree
 
 TYPES = {torch.float32: abi.F32, torch.float16: abi.F16, torch.bfloat16: abi.BF16, torch.float64: abi.F64}
 
+_CPU = torch.device("cpu")
 _operators = torch.library.Library("fpmix", "DEF")
 
 _Result = TypeVar("_Result")
@@ -58,15 +59,25 @@ def _stacked(*parts: torch.Tensor) -> torch.Tensor:
 
 def run(kernel: str, device: torch.device, *arguments: object, workspace: int = 0) -> None:
     """Calls `fpmix_<kernel>` on torch's intra-op threads, or on the device's current stream."""
-    kernels = library.load(device.type)
+    kind = "cpu" if device == _CPU else device.type
+    function = getattr(library.load(kind), f"fpmix_{kernel}")
+    if kind == "cpu" and not workspace:
+        function(*arguments, _on_threads(torch.get_num_threads()))
+        return
     context = abi.Context(count=torch.get_num_threads(), openmp=_openmp())
-    if device.type == "cuda":
-        context.stream, context.device = torch.cuda.current_stream(device).cuda_stream, device.index
+    if kind == "cuda":
+        context.stream, context.device = eager.current_stream(device), device.index
     if workspace:
         # torch hands a freed block only to later work on the same stream, so it may go when this returns.
         scratch = torch.empty(workspace, dtype=torch.uint8, device=device)
         context.workspace, context.workspace_bytes = scratch.data_ptr(), workspace
-    getattr(kernels, f"fpmix_{kernel}")(*arguments, ctypes.byref(context))
+    function(*arguments, ctypes.byref(context))
+
+
+@functools.cache
+def _on_threads(count: int) -> bytes:
+    """An `fpmix_context`."""
+    return bytes(abi.Context(count=count, openmp=_openmp()))
 
 
 @functools.cache

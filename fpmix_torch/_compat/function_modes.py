@@ -10,6 +10,12 @@ import torch
 # length of each call that the mode handles, and as `torch.compile` traces and replays the stack.
 active_modes: Callable[[], list[object]] = torch.overrides._get_current_function_mode_stack
 
+# The same stack, with no Python in between. A mode that is popped sees nothing until it is pushed again.
+mode_count: Callable[[], int] = torch._C._len_torch_function_stack
+mode_at: Callable[[int], object] = torch._C._get_function_stack_at
+pop_mode: Callable[[], object] = torch._C._pop_torch_function_stack
+push_mode: Callable[[object], None] = torch._C._push_on_torch_function_stack
+
 # Public functions that reach a mode only as these: `F.grouped_mm`, and both kinds of `weight_norm`.
 GROUPED_MM: Callable[..., object] = torch._grouped_mm
 WEIGHT_NORM: Callable[..., object] = torch._weight_norm

@@ -1,6 +1,6 @@
 """The private parts of `nn.Module` that a policy uses."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -8,6 +8,10 @@ from torch import nn
 REPLICATE = "_replicate_for_data_parallel"
 
 
-def own_parameters(module: nn.Module) -> Iterable[nn.Parameter | None]:
-    """`module.parameters(recurse=False)` is ten times slower, and this runs at each call of each submodule."""
-    return module._parameters.values()
+def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
+    """`parameters(recurse=False)` and `module.weight` are ten times slower, and each call of a module asks."""
+    return module._parameters
+
+
+def own_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    return module._modules

@@ -24,3 +24,17 @@ def post_accumulate_grad_hooks(x: Tensor) -> Collection[object]:
     """The hooks that a tensor has. A copy of it has none, so remembering what was registered would not do."""
     hooks = x._post_accumulate_grad_hooks
     return hooks.values() if hooks else ()
+
+
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else `x`."""
+    base = x._base
+    return x if base is None else base
+
+
+# Raises on a CPU. On a GPU it fails later, without waiting for the device now.
+assert_async = torch._assert_async
+
+# `F.grouped_mm` and `F.scaled_grouped_mm` are Python around these, which torch.compile can trace and those it cannot.
+grouped_mm = torch._grouped_mm
+scaled_grouped_mm = torch._scaled_grouped_mm

@@ -1,7 +1,7 @@
 """`quantize`, `dequantize` and `matmul_nt` for torch."""
 
 import contextlib
-from typing import Literal, NamedTuple, overload
+from typing import Literal, overload
 
 import numpy as np
 import torch
@@ -11,9 +11,8 @@ from fpmix_kernels import formats
 from fpmix_kernels.backends.entry import Work, cast_of, product_of
 from fpmix_kernels.backends.selection import for_a_layers_casts, is_all_fp8
 from fpmix_kernels.formats import Block, QTensor, Sides
-from fpmix_torch._backends import choice
+from fpmix_torch._backends import bf16, choice, fused_casts
 from fpmix_torch._backends.bindings.base import Binding, Measured
-from fpmix_torch._backends.bindings.portable import without_autocast
 from fpmix_torch._compat import pytree
 from fpmix_torch._ops import scaling
 
@@ -112,12 +111,14 @@ def _check_if_known(scale: Tensor | float) -> None:
             formats.check_scale_values(np.array(torch.as_tensor(scale, dtype=torch.float64).tolist()))
 
 
-class Kernels(NamedTuple):
-    """The operations, for arguments that have been checked. Each chooses its own back end."""
+class Kernels(bf16.WeightGradientInBf16):
+    """The operations, for arguments that have been checked. Each chooses its own back end.
 
-    requested: str | None
-    in_a_layer: bool = False
-    """Whether the casts only feed the products."""
+    Casts `in_a_layer` only feed products. If it `lays_out`, those products are this class's own.
+    """
+
+    def __init__(self, requested: str | None, in_a_layer: bool = False, lays_out: bool = True) -> None:
+        self.requested, self.in_a_layer, self.lays_out = requested, in_a_layer, in_a_layer and lays_out
 
     def _casts(self, x: Tensor, work: Work) -> Binding:
         return choice.binding(for_a_layers_casts(self.requested) if self.in_a_layer else self.requested, x.device, work)
@@ -128,7 +129,9 @@ class Kernels(NamedTuple):
         if not (straight or transposed):
             return None, None
         binding = self._casts(x, Work("quantize", (block,), (format,)))
-        return binding.quantize(x, format, block, scale, straight, transposed, self.in_a_layer)
+        if self.in_a_layer and self.requested is None and binding.backend.is_opaque and fused_casts.are_wanted(x):
+            return fused_casts.quantize(x, format, block, straight, transposed, self.lays_out)
+        return binding.quantize(x, format, block, scale, straight, transposed, self.lays_out)
 
     def dequantize(self, q: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
         return self._casts(q.data, cast_of(q)).dequantize(q, dtype)
@@ -138,26 +141,10 @@ class Kernels(NamedTuple):
     ) -> Tensor:
         work = product_of(a, b, dtype, fast_accumulation)
         binding = choice.binding(self.requested, a.data.device, work)
-        if not binding.backend.is_opaque and _multiplies_bf16(a.data.device) and is_all_fp8(work):
+        if not binding.backend.is_opaque and bf16.sums_in_float32(a.data.device) and is_all_fp8(work):
             # Where no kernel has the product, one may still have the casts.
-            return self.bf16_matmul_nt(self.dequantize(a, torch.bfloat16), self.dequantize(b, torch.bfloat16), dtype)
+            return bf16.matmul_nt(self.dequantize(a, torch.bfloat16), self.dequantize(b, torch.bfloat16), dtype)
         return binding.matmul_nt(a, b, dtype, fast_accumulation)
 
     def input_gradient(self, dy: QTensor[Tensor], w: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
         return self.matmul_nt(dy, w, dtype)
-
-    def transposed_in_bf16(self, x: Tensor) -> Tensor:
-        # A copy, because a function cannot both return its input and save it.
-        return x.to(torch.bfloat16, copy=True).T
-
-    def bf16_matmul_nt(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-        with without_autocast(a):
-            if _multiplies_bf16(a.device):
-                return torch.mm(a, b.T, out_dtype=torch.float32).to(dtype)
-            return (a.float() @ b.float().T).to(dtype)
-
-
-@torch.compiler.assume_constant_result
-def _multiplies_bf16(device: torch.device) -> bool:
-    """Whether torch can sum a product of bfloat16 matrices in float32 there. GPUs before the A100 cannot."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

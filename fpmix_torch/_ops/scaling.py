@@ -13,6 +13,7 @@ from fpmix_kernels.scale_rule import STATE_DTYPES, ScalerState, ScaleRule
 from fpmix_torch._backends import choice, layout
 from fpmix_torch._backends import namespace as xp
 from fpmix_torch._backends.bindings.base import Binding, Measured, Tensors
+from fpmix_torch._compat import eager
 from fpmix_torch._compat.transforms import may_require_grad
 from fpmix_torch._ops.leaves import Leaves
 from fpmix_torch._ops.shards import Spread
@@ -68,6 +69,10 @@ def unscale_(
     What is written must be float32, or bfloat16, which is rounded: float16 would underflow. To
     accumulate, pass the same tensors as `add_to` and `out`.
     """
+    if add_to is None and out is None:
+        scale_rule.check_add_scale(add_to, add_scale)
+        if (measured := _if_plain("unscale", grads, scale, backend)) is not None:
+            return grads, *measured
     with torch.no_grad():
         leaves = Leaves(grads)
         targets = leaves if out is None else leaves.matching(out, "out")
@@ -97,9 +102,22 @@ def measure(grads: Tensors, scale: Tensor | float = 1.0, backend: str | None = N
     def run(members: Sequence[int], scale: Tensor) -> Measured:
         return choice.binding(backend, scale.device, Work("measure")).measure(_picked(leaves.tensors, members), scale)
 
+    if (measured := _if_plain("measure", grads, scale, backend)) is not None:
+        return measured
     with torch.no_grad():
         leaves = Leaves(grads)
         return _on_each_device(run, leaves, scale)
+
+
+def _if_plain(operation: str, grads: object, scale: Tensor | float, backend: str | None) -> Measured | None:
+    """The usual case, a list of ordinary gradients on one device, needs no Python for each of them."""
+    if not eager.is_direct() or type(grads) is not list or not grads or type(grads[0]) is not Tensor:
+        return None
+    device = grads[0].device
+    scale = as_scale("scale", scale, device)
+    if not eager.is_plain(scale):
+        return None
+    return choice.binding(backend, device, Work(operation)).unscale_if_plain(grads, scale, operation == "unscale")
 
 
 def merge(parts: Sequence[Measured]) -> Measured:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from fpmix_torch._ops import shards
 # Float32 moments have torch's names. Codes have others, so that torch's Adam cannot take them for moments.
 _FLOAT_KEYS = ("exp_avg", "exp_avg_sq")
 _CODED_KEYS = ("m_codes", "v_codes", "m_scale", "v_scale")
+_floats, _coded = operator.itemgetter(*_FLOAT_KEYS), operator.itemgetter(*_CODED_KEYS)
 
 State = dict[str, Tensor]
 
@@ -27,7 +29,7 @@ _Entry = TypeVar("_Entry")
 
 
 def moments_of(state: Mapping[str, Tensor]) -> Moments:
-    return Moments(*[state[key] for key in (_CODED_KEYS if "v_codes" in state else _FLOAT_KEYS)])
+    return Moments(*(_coded if "v_codes" in state else _floats)(state))
 
 
 def _present(arrays: Moments[_Entry]) -> list[_Entry]:

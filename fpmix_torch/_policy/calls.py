@@ -1,6 +1,8 @@
 """Describes a call of one of torch's product functions, for `decide`."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,12 @@ from fpmix_torch._policy.functions import Args, Function, Kwargs
 
 # Looking a name up is much quicker than printing the dtype.
 _NAMES = {dtype: dtype_name(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+# `describe` needs no more of a call of these than `kind` holds.
+_SIMPLE = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention"})
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# Holds the place of a tensor that has been taken out of a call.
+_TAKEN = object()
 
 
 class ProductCall:
@@ -33,6 +41,18 @@ class ProductCall:
         self.destination: Tensor | None = args[0] if function.is_in_place else kwargs.get("out")
         """The tensor that takes the result, if the call works in place."""
         self._contraction: contractions.Contraction | None = None
+
+    def kind(self) -> Hashable | None:
+        """Equal for calls that `describe` describes alike, in eager code outside `torch.func`. Some have none."""
+        if self.destination is not None or not (self.name in _SIMPLE or self.function.form is Form.CONVOLUTION):
+            return None
+        parts: list[Hashable] = [self.func, len(self.args), "out_dtype" in self.kwargs]
+        for x in self.factors:
+            if x.is_nested:
+                return None
+            parts += (marks.own_mark(x), x.dtype, x.layout, x.ndim)
+        # A sum of one term depends on its factors' shapes too.
+        return None if self.factors[0].shape[-1:] == (1,) else tuple(parts)
 
     def describe(self, is_marked: bool, exemption: Exemption | None) -> Description:
         """`is_marked` says whether the tensors that are made of parameters carry marks."""
@@ -58,12 +78,55 @@ class ProductCall:
         writes_into = None if self.destination is None else _NAMES[self.destination.dtype]
         return Description(form, origins, terms, dtypes, exemption, writes_into)
 
+    def as_layer(self, weight: int) -> tuple[Tensor, Tensor, bool, Tensor | None] | None:
+        """If a contraction is `x @ w + bias` with one matrix: `x`, `w`, whether that is transposed, and `bias`."""
+        x, w = self.factors
+        args, flipped = self.args, self.name == "linear"
+        if weight != 1 or w.ndim != 2 or x.shape[-1] != w.shape[1 if flipped else 0]:
+            return None
+        if flipped:
+            return x, w, True, args[2] if len(args) > 2 else self.kwargs.get("bias")
+        if self.name == "matmul" or (self.name == "mm" and x.ndim == 2):
+            return x, w, False, None
+        return (x, w, False, args[0]) if self.name == "addmm" and x.ndim == 2 and not self.kwargs else None
+
+    @property
+    def offsets(self) -> Tensor:
+        """Those of a `grouped_mm`."""
+        return self._group_options()["offs"]
+
+    def with_factor(self, position: int, factor: Tensor) -> "ProductCall":
+        old = self.factors[position]
+        return self._mapped(lambda x: factor if x is old else x)
+
+    def floats(self) -> list[Tensor]:
+        """Each of its tensors that is in one of a policy's precisions, in order."""
+        return [x for x in functions.tensors_in([*self.args, *self.kwargs.values()]) if x.dtype in _FLOATS]
+
+    def without_floats(self) -> "ProductCall":
+        """It serves only for `with_floats`, and keeps none of them alive."""
+        return self._mapped(lambda x: _TAKEN if x.dtype in _FLOATS else x)
+
+    def with_floats(self, floats: list[Tensor]) -> Tensor:
+        """The result of the call with these in place of its own."""
+        remaining = floats[::-1]
+        args, kwargs = _map_tensors(
+            lambda x: remaining.pop() if x is _TAKEN or x.dtype in _FLOATS else x, self.args, self.kwargs
+        )
+        return self.func(*args, **kwargs)
+
+    def _mapped(self, change: Callable[[Tensor], Any]) -> "ProductCall":
+        call = copy.copy(self)
+        call.args, call.kwargs = _map_tensors(change, self.args, self.kwargs)
+        call.factors = [change(x) for x in self.factors]
+        return call
+
     def as_contractions(self, contract: Callable[[Tensor, Tensor, contractions.Dimensions], Tensor]) -> Tensor:
         """The result of a call whose form is `CONTRACTION`, where `contract` does what `dot_general` would."""
         lhs, rhs = self.factors
         if self.name == "grouped_mm":
             # Rows sorted by expert, times each expert's matrix.
-            *groups, unused = lhs.tensor_split(self._group_options()["offs"].tolist())
+            *groups, unused = lhs.tensor_split(self.offsets.tolist())
             matmul = ((1,), (0,)), ((), ())
             results = [contract(rows, expert, matmul) for rows, expert in zip(groups, rhs.unbind(), strict=True)]
             return torch.cat([*results, results[0].new_zeros((len(unused), rhs.shape[2]))])
@@ -106,6 +169,15 @@ class ProductCall:
         if (x.ndim, experts.ndim) != (2, 3) or weight_of(origins)[0] != 1:
             return False
         return options.get("offs") is not None and options.get("bias") is None and options.get("out_dtype") is None
+
+
+def _map_tensors(change: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    def changed(value: Any) -> Any:
+        if isinstance(value, Tensor) or value is _TAKEN:
+            return change(value)
+        return type(value)([changed(x) for x in value]) if type(value) in (list, tuple) else value
+
+    return changed(args), {keyword: changed(x) for keyword, x in kwargs.items()}
 
 
 def _terms_between(labels: contractions.Labels, factors: list[Tensor]) -> Terms:

@@ -1,5 +1,6 @@
 """What a policy needs to know about torch's functions."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -74,6 +75,14 @@ def _products() -> dict[Function, ProductFunction]:
 
 PRODUCTS = _products()
 
+
+def add_those_of_other_libraries() -> None:
+    """Compiled, Hugging Face's float32 experts call an operator of their own, which exists once they are imported."""
+    operator = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
+    if operator is not None:
+        PRODUCTS[operator] = PRODUCTS[function_modes.GROUPED_MM]._replace(factors=((0, "input"), (1, "weight")))
+
+
 # Functions with products inside, each with a way to run it that a mode can look into.
 COMPOSITES = {F.multi_head_attention_forward: function_modes.body_of(F.multi_head_attention_forward)}
 
@@ -99,6 +108,23 @@ KINDS = {
     **dict.fromkeys(_spellings("div", "div_", "divide", "true_divide", "__truediv__"), Kind.MASKING),
     **dict.fromkeys(_spellings("where", "masked_fill", "masked_fill_"), Kind.MASKING),
 }
+
+
+_TORCH_MODULES = (None, "torch", "torch._tensor", "torch.functional", "torch.nn.functional")
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_WRITING = ("__set__", "__setitem__", "__setstate__", *[f"__i{name}__" for name in _OPERATORS])
+_EXPOSING = ("data_ptr", "numpy", "storage", "untyped_storage", "__array__", "__dlpack__", "__cuda_array_interface__")
+
+
+@functools.lru_cache(maxsize=4096)
+def only_reads(func: Function) -> bool:
+    """Whether it is one of torch's own that writes to no tensor, and hands out no memory, unless a keyword says so."""
+    module, name = getattr(func, "__module__", None), getattr(func, "__name__", "_")
+    if name == "__get__":
+        name = getattr(getattr(func, "__self__", None), "__name__", "_")
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    is_torchs = module in _TORCH_MODULES or str(module).startswith("torch._C")
+    return is_torchs and not is_in_place and name not in _WRITING + _EXPOSING
 
 
 def tensors_in(values: Iterable[object]) -> list[Tensor]:

@@ -1,75 +1,39 @@
 """The function mode that gives each product its precision."""
 
 import contextlib
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from fpmix_core.policy import rules
 from fpmix_core.policy.decision import Decision, Description, Exemption, Form, decide
-from fpmix_core.policy.explanation import Product, Untouched
-from fpmix_core.policy.policy import Policy, without_fp8
-from fpmix_core.policy.recipe import Recipe
+from fpmix_core.policy.explanation import Untouched
 from fpmix_core.policy.weights import Kind
 from fpmix_kernels.formats import dtype_name
-from fpmix_kernels.pickling import pickled_as
-from fpmix_torch._compat import function_modes, recomputation
-from fpmix_torch._ops import dot
-from fpmix_torch._policy import functions, half_weights, marks, products
+from fpmix_torch._compat import dynamo, function_modes, recomputation
+from fpmix_torch._compat.eager import are_transforms_active
+from fpmix_torch._ops import dot, kept_casts
+from fpmix_torch._policy import functions, half_weights, marks, products, slow_bf16
 from fpmix_torch._policy.calls import ProductCall
 from fpmix_torch._policy.functions import Args, Function, Kwargs
-from fpmix_torch._policy.products import DTYPES
+from fpmix_torch._policy.marks import any_among
+from fpmix_torch._policy.products import DTYPES, Route
+from fpmix_torch._policy.wrapping import ProductObserver, Wrapping
 
-# torch.compile cannot trace a glob, and need not.
-torch.compiler.assume_constant_result(rules.matches)
-
-
-class ProductObserver(Protocol):
-    """What runs the products during an audit."""
-
-    def run(self, call: ProductCall, decision: Decision) -> object: ...
-
-    def follow(self, func: Function, operands: list[Tensor], result: object) -> None:
-        """Is told of each other operation, once that has run."""
+# Indexing is special only for a parameter.
+_GET_ITEM = Tensor.__getitem__
+_NO_TENSORS = frozenset({torch.Size, torch.dtype, torch.device, int, bool})
 
 
-@pickled_as("fpmix_torch._Wrapping")
-@dataclasses.dataclass(eq=False)
-class Wrapping:
-    """What all the modules of one wrapped model share."""
-
-    policy: Policy
-    aliases: dict[str, tuple[str, ...]]
-    """Every name of each parameter that has several."""
-    warned: set[Untouched] = dataclasses.field(default_factory=set)
-    rows: list[Product | Untouched] | None = None
-    """Where `explain` collects what happens."""
-    passive: bool = False
-    """For layers that set their own precisions."""
-    observer: ProductObserver | None = None
-    has_thin_layers: bool = False
-    """Whether a layer may have one input feature. Only its weight tells its product from a position table."""
-
-    @property
-    def ambient(self) -> str:
-        """The precision that autocast is set to."""
-        ambient = without_fp8(self.policy.compute)
-        # In an audit, autocast only shows where the model turns it off. What sees it anyway must not underflow.
-        return "bf16" if self.observer is not None and ambient == "fp16" else ambient
-
-    @property
-    def needs_weights(self) -> bool:
-        """Whether it matters which parameter a product uses."""
-        policy = self.policy
-        if policy.rules or policy.activations or isinstance(policy.compute, Recipe):
-            return True
-        return self.has_thin_layers or self.observer is not None or self.rows is not None
+@functools.lru_cache(maxsize=4096)
+def _is_ordinary(func: Function) -> bool:
+    """Whether a policy need only run it, and follow the weights through it."""
+    is_special = func in functions.PRODUCTS or func in functions.COMPOSITES or func in half_weights.HANDLERS
+    return not is_special and functions.only_reads(func)
 
 
 class PolicyMode(TorchFunctionMode):
@@ -77,15 +41,39 @@ class PolicyMode(TorchFunctionMode):
 
     def __init__(self, wrapping: Wrapping, device: str) -> None:
         super().__init__()
-        self.wrapping = wrapping
         self.device = device
-        self.tracks = wrapping.needs_weights
         self.rows = wrapping.rows
+        self.latest = kept_casts.LatestInput()
+        self.take_up(wrapping, wrapping.needs_weights)
+
+    def take_up(self, wrapping: Wrapping, tracks: bool) -> None:
+        self.wrapping = wrapping
+        self.tracks = tracks
+        self.needs_autocast = wrapping.ambient != "fp32"
+        self.usual_wrapping = None if wrapping.passive or wrapping.is_a_trial else wrapping
+        """`None` if no operation may take a quick path."""
 
     def __torch_function__(
         self, func: Function, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        kwargs = kwargs or {}
+        """Every operation of the model comes here, and so does each look at a shape. Most must be quick to pass."""
+        if is_dynamo_compiling():
+            return self._handle(func, types, args, kwargs or {})
+        if self.usual_wrapping is None or not (_is_ordinary(func) or (func is _GET_ITEM and type(args[0]) is Tensor)):
+            if not (functions.only_reads(func) or func is dot.dot_in) or (kwargs and _writes(kwargs)):
+                self.latest.entry = None
+            return self._handle(func, types, args, kwargs or {})
+        if kwargs:
+            if _writes(kwargs):
+                self.latest.entry = None
+            result = func(*args, **kwargs)
+        else:
+            result = func(*args)
+        if self.tracks and type(result) not in _NO_TENSORS and (kwargs or any_among(args) or are_transforms_active()):
+            _mark(func, args, kwargs or {}, result)
+        return result
+
+    def _handle(self, func: Function, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> object:
         wrapping = self.wrapping
         if wrapping.passive:
             return func(*args, **kwargs)
@@ -97,51 +85,81 @@ class PolicyMode(TorchFunctionMode):
         if func in functions.COMPOSITES:
             with self:
                 return functions.COMPOSITES[func](types, args, kwargs)
+        if is_dynamo_compiling() and dynamo.has_bodies(func):
+            return func(*[self._inside(x) if callable(x) else x for x in args], **kwargs)
         if func is dot.dot_in:
-            return self._fp8_product(args, kwargs)
+            return self._fp8_product(args)
         if wrapping.observer is not None:
             return self._observed(wrapping.observer, func, args, kwargs)
-        if func is Tensor.unflatten and torch.compiler.is_compiling():
+        if func is Tensor.unflatten and is_dynamo_compiling():
             func = torch.unflatten  # torch.compile cannot trace the method under a mode.
         if func in half_weights.HANDLERS:
             result = half_weights.HANDLERS[func](func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        if self.tracks and isinstance(result, (Tensor, tuple, list)):
-            marks.mark_result(functions.KINDS.get(func, Kind.OTHER), functions.operands(func, args, kwargs), result)
+        if self.tracks:
+            _mark(func, args, kwargs, result)
         return result
 
-    def _product(self, call: ProductCall) -> object:
-        wrapping, ambient = self.wrapping, self.wrapping.ambient
-        first = call.factors[0]
-        device = "cpu" if first.is_cpu else first.device.type
-        is_exempt = ambient != "fp32" and not torch.is_autocast_enabled(device)
-        product = call.describe(self.tracks, Exemption.AUTOCAST_OFF if is_exempt else None)
-        decision = decide(wrapping.policy, product)
+    def _inside(self, body: Function) -> Function:
+        """A mode is lifted for the call that it handles, and so for the body of a compiled checkpoint or `cond`."""
 
-        if wrapping.observer is not None:
+        def under_the_policy(args: Args, kwargs: Kwargs) -> object:
+            with self:
+                return body(*args, **kwargs)
+
+        return lambda *args, **kwargs: dynamo.with_side_effects(under_the_policy, args, kwargs)
+
+    def _product(self, call: ProductCall) -> object:
+        device = "cpu" if call.factors[0].is_cpu else call.factors[0].device.type
+        is_eager = not (torch.compiler.is_compiling() or are_transforms_active())
+        route = self.route(call, device, is_eager)
+        decision, factors, observer = route.decision, call.factors, self.wrapping.observer
+
+        if is_eager and kept_casts.OPEN and observer is None:
+            call = products.with_kept_weight(call, decision)
+        if observer is not None:
             self._carry_into_checkpoints()
             with torch.autocast(device, enabled=False):
-                result = wrapping.observer.run(call, decision)
-        elif products.autocast_suffices(call, product, decision, ambient):
+                result = observer.run(call, decision)
+        elif route.avoids_bf16 and slow_bf16.is_worth_it(call):
+            self._carry_into_checkpoints()
+            result = slow_bf16.run(call)
+            self._report(call, decision)
+        elif route.autocast_suffices:
             result = call.func(*call.args, **call.kwargs)
             self._report(call, _as_it_ran(decision, result))
         else:
             # Under an fp32 policy, an fp32 product is recomputed alike with no help.
-            if not (decision.compute == ambient == "fp32" or torch.compiler.is_compiling()):
+            if route.spec is not None or not decision.compute == route.ambient == "fp32":
                 self._carry_into_checkpoints()
-            result = products.run(call, decision, ambient)
+            result = products.run(call, route, self.latest if is_eager else None)
             self._report(call, decision)
-        if self.tracks:
-            marks.mark_result(Kind.PRODUCT, call.factors, result)
+        # With data among its factors, a product is no weight.
+        if self.tracks and (not is_eager or call.destination is not None or all(map(marks.own_mark, factors))):
+            marks.mark_result(Kind.PRODUCT, factors, result)
         return result
 
-    def _fp8_product(self, args: Args, kwargs: Kwargs) -> Tensor:
+    def route(self, call: ProductCall, device: str, is_eager: bool) -> Route:
+        """Eager code decides each kind of call once."""
+        wrapping = self.wrapping
+        is_exempt = self.needs_autocast and not torch.is_autocast_enabled(device)
+        kind = call.kind() if is_eager else None
+        if kind is not None and (route := wrapping.routes.get(key := (kind, device, is_exempt, self.tracks))):
+            return route
+        product = call.describe(self.tracks, Exemption.AUTOCAST_OFF if is_exempt else None)
+        route = products.route_for(call, product, wrapping.policy, wrapping.ambient, device)
+        if kind is not None:
+            wrapping.routes[key] = route
+        return route
+
+    def _fp8_product(self, args: Args) -> Tensor:
         """A call of `ops.dot`, or of fpmix's own layer."""
         if self.rows is not None:
             product = Description(Form.CONTRACTION, (None, marks.origin(args[1])), exemption=Exemption.OWN_RECIPE)
             self.rows.append(decide(self.wrapping.policy, product).row("dot", ()))
-        return dot.dot_in(*args, **kwargs)
+        x, w, recipe, dtype, backend, _ = args
+        return dot.dot_in(x, w, recipe, dtype, backend, self.latest)
 
     def _observed(self, observer: ProductObserver, func: Function, args: Args, kwargs: Kwargs) -> object:
         """An operation of an audit that is no product."""
@@ -160,7 +178,8 @@ class PolicyMode(TorchFunctionMode):
 
     def _carry_into_checkpoints(self) -> None:
         """A checkpointed module enters its policy again by itself. A plain function cannot."""
-        recomputation.recompute_inside(functools.partial(entered, self.wrapping, self.device), run_forward.__code__)
+        if not torch.compiler.is_compiling():
+            recomputation.recompute_inside(functools.partial(entered, self.wrapping, self.device), run_forward.__code__)
 
     def _report(self, call: ProductCall, decision: Decision) -> None:
         if self.rows is not None:
@@ -171,7 +190,17 @@ class PolicyMode(TorchFunctionMode):
             row = decision.row(call.name, ())
             if isinstance(row, Untouched) and row not in self.wrapping.warned:
                 self.wrapping.warned.add(row)
-                warnings.warn(row.warning(), stacklevel=4)
+                warnings.warn(row.warning(), stacklevel=5)
+
+
+def _writes(kwargs: Kwargs) -> bool:
+    return "out" in kwargs or bool(kwargs.get("inplace"))
+
+
+def _mark(func: Function, args: Args, kwargs: Kwargs, result: object) -> None:
+    may_have_marks = is_dynamo_compiling() or are_transforms_active() or any_among((*args, *kwargs.values()))
+    if may_have_marks and isinstance(result, (Tensor, tuple, list)):
+        marks.mark_result(functions.KINDS.get(func, Kind.OTHER), functions.operands(func, args, kwargs), result)
 
 
 def _as_it_ran(decision: Decision, result: object) -> Decision:
@@ -201,11 +230,11 @@ def entered(wrapping: Wrapping, device: str) -> contextlib.AbstractContextManage
 @contextlib.contextmanager
 def _swapped(mode: PolicyMode, wrapping: Wrapping) -> Iterator[None]:
     outer = mode.wrapping, mode.tracks
-    mode.wrapping, mode.tracks = wrapping, mode.tracks or wrapping.needs_weights
+    mode.take_up(wrapping, mode.tracks or wrapping.needs_weights)
     try:
         yield
     finally:
-        mode.wrapping, mode.tracks = outer
+        mode.take_up(*outer)
 
 
 def run_forward(module: torch.nn.Module, own: Callable[..., object] | None, args: Args, kwargs: Kwargs) -> object:
@@ -213,3 +242,7 @@ def run_forward(module: torch.nn.Module, own: Callable[..., object] | None, args
     if own is not None:
         return own(*args, **kwargs)
     return type(module).forward(module, *args, **kwargs)
+
+
+dynamo.trace_only_inline(run_forward, its_callees_too=False)
+dynamo.trace_only_inline(PolicyMode.__torch_function__, its_callees_too=True)

@@ -1,16 +1,19 @@
 """Runs a product as it has been decided."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fpmix_core.policy.decision import Decision, Description, Terms
+from fpmix_core.policy.decision import Decision, Description, Terms, decide
+from fpmix_core.policy.policy import Policy
 from fpmix_core.policy.precision import DTYPE_NAMES
-from fpmix_core.policy.recipe import Recipe
-from fpmix_torch._ops import dot
+from fpmix_core.policy.recipe import Recipe, spec_of
+from fpmix_kernels.linear import Spec
+from fpmix_torch._ops import dot, kept_casts
+from fpmix_torch._ops.kept_casts import LatestInput
+from fpmix_torch._policy import slow_bf16
 from fpmix_torch._policy.calls import ProductCall
-from fpmix_torch._policy.functions import tensors_in
 
 Value = TypeVar("Value")
 
@@ -19,7 +22,40 @@ HALF = (torch.float16, torch.bfloat16)
 _FLOATS = (*HALF, torch.float32)
 
 
-def autocast_suffices(call: ProductCall, product: Description, decision: Decision, ambient: str) -> bool:
+class Route(NamedTuple):
+    """A product's decision, and all else about running it that holds for every call of its kind."""
+
+    decision: Decision
+    ambient: str
+    """The precision that autocast is set to."""
+    autocast_suffices: bool
+    spec: Spec | None
+    """If it runs in FP8."""
+    avoids_bf16: bool
+    """Whether a large one is left to `slow_bf16`."""
+
+
+def route_for(call: ProductCall, product: Description, policy: Policy, ambient: str, device: str) -> Route:
+    decision = decide(policy, product)
+    spec = spec_of(decision.compute) if isinstance(decision.compute, Recipe) else None
+    is_bf16_beside_fp8 = spec is None and decision.compute == "bf16" and isinstance(policy.compute, Recipe)
+    avoids_bf16 = is_bf16_beside_fp8 and device == "cpu" and slow_bf16.is_this_cpu()
+    return Route(
+        decision, ambient, spec is None and _autocast_suffices(call, product, decision, ambient), spec, avoids_bf16
+    )
+
+
+def with_kept_weight(call: ProductCall, decision: Decision) -> ProductCall:
+    """For a half-precision product inside `cast_weights_once`."""
+    if decision.compute not in ("fp16", "bf16") or call.destination is not None:
+        return call
+    for position, factor in enumerate(call.factors):
+        if (cast := kept_casts.in_half(factor, DTYPES[str(decision.compute)])) is not factor:
+            call = call.with_factor(position, cast)
+    return call
+
+
+def _autocast_suffices(call: ProductCall, product: Description, decision: Decision, ambient: str) -> bool:
     """Whether the call, made as it is under autocast to `ambient`, does what has been decided."""
     if product.exemption is not None or product.writes_into is not None:
         return True
@@ -28,18 +64,35 @@ def autocast_suffices(call: ProductCall, product: Description, decision: Decisio
     return is_narrowed and decision.compute == ambient != "fp32"
 
 
-def run(call: ProductCall, decision: Decision, ambient: str) -> object:
-    """For a product that autocast would not get right. `ambient` is the precision that autocast is set to."""
-    compute = decision.compute
-    if compute is None:
+def run(call: ProductCall, route: Route, latest: LatestInput | None) -> object:
+    """For a product that autocast would not get right."""
+    compute, ambient = route.decision.compute, route.ambient
+    if route.spec is not None:
+        return _run_in_fp8(call, route.decision, route.spec, DTYPES[ambient], latest)
+    if not isinstance(compute, str):
         return run_as_written(call)
-    if isinstance(compute, Recipe):
-        weight = 1 if decision.weight is None else decision.weight
-        dtype = DTYPES[ambient]
-        return call.as_contractions(lambda lhs, rhs, axes: dot.contract(lhs, rhs, axes, weight, compute, dtype))
     result = _run_in(DTYPES[compute], call)
     # Only the ambient half type may flow on: the model's other operations cannot mix two.
     return result if compute == ambient else converted(result, torch.float32, HALF)
+
+
+def _run_in_fp8(
+    call: ProductCall, decision: Decision, spec: Spec, dtype: torch.dtype, latest: LatestInput | None
+) -> Tensor:
+    weight = 1 if decision.weight is None else decision.weight
+    if (layer := call.as_layer(weight)) is not None:
+        x, w, flipped, bias = layer
+        return with_bias(dot.of_matrix(x, w, flipped, spec, dtype, None, latest), bias)
+    if call.name == "grouped_mm":
+        return dot.of_groups(call.factors[0], call.factors[1], call.offsets, spec, dtype)
+    return call.as_contractions(lambda lhs, rhs, axes: dot.contract(lhs, rhs, axes, weight, spec, dtype, latest))
+
+
+def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return y
+    # A bias that is too large for the result must fail, as it does in torch's product.
+    return y + (bias if bias.shape == y.shape[-1:] else bias.expand(y.shape)).to(y.dtype)
 
 
 def run_as_written(call: ProductCall) -> object:
@@ -49,7 +102,7 @@ def run_as_written(call: ProductCall) -> object:
 
 def common_dtype(call: ProductCall) -> torch.dtype:
     """The narrowest of the three precisions that holds all of the call's tensors that are in one."""
-    dtypes = [x.dtype for x in tensors_in([*call.args, *call.kwargs.values()]) if x.dtype in _FLOATS]
+    dtypes = [x.dtype for x in call.floats()]
     return dtypes[0] if dtypes and all(dtype is dtypes[0] for dtype in dtypes) else torch.float32
 
 

@@ -87,6 +87,8 @@ class UnscaleTracker:
     def take_snapshots(self, record: OptimizerRecord) -> None:
         """Notes the record's gradients as they now are, to tell later whether backward has added to them."""
         record.backward_count = self.backward_count
+        if not record.unscaled:
+            return  # No other optimizer will take its gradients for done.
         grads = [p.grad for p in record.params]
         record.snapshots = [None if grad is None else (weakref.ref(grad), version(local(grad))) for grad in grads]
 

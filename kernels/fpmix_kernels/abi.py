@@ -2,12 +2,14 @@
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
-VERSION = 6
+VERSION = 7
 NORM_WORKSPACE = 8448
 
-NONE, F32, F16, BF16, F64, E4M3, E5M2, U8, I16 = range(9)
+NONE, F32, F16, BF16, F64, E4M3, E5M2, U8, I16, I8, I32 = range(11)
 DECOUPLED, COUPLED, MAXIMIZE, NESTEROV = 1, 2, 4, 8
 FAST_ACCUMULATION = 1
+CAST, PRODUCT = range(2)
+GROUP_SIZE = -1
 
 
 class Context(Structure):
@@ -32,6 +34,10 @@ class QTensor(Structure):
     )
 
 
+class Reader(Structure):
+    _fields_ = (("item", c_void_p), ("describe", c_void_p))
+
+
 # The kernels, which both libraries have, with their argument types.
 CHECKED: dict[str, list[type]] = {
     "fpmix_unscale": [c_void_p, c_int64, *[c_void_p] * 5],
@@ -39,6 +45,7 @@ CHECKED: dict[str, list[type]] = {
     "fpmix_quantize": [c_void_p, c_int64, *[c_void_p] * 4],
     "fpmix_dequantize": [c_void_p, c_void_p, c_int64, c_void_p],
     "fpmix_matmul_nt": [*[c_void_p] * 3, c_int64, c_int64, c_void_p],
+    "fpmix_run_program": [c_void_p] * 4,
     "fpmix_measure_fp8": [c_void_p, c_int64, *[c_void_p] * 4],
     "fpmix_adam": [c_void_p, c_int64, *[c_void_p] * 5],
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from fpmix_kernels.arrays import A, Shaped
 from fpmix_kernels.backends.entry import Work
@@ -53,6 +53,15 @@ class CastInput(NamedTuple, Generic[A]):
     """Transposed. It is bfloat16 if that product is, and `None` if the weight needs no gradient."""
 
 
+class CastWeight(NamedTuple, Generic[A]):
+    """A layer's weight, as its products take it."""
+
+    for_forward: QTensor[A]
+    """[N, K]."""
+    for_dx: QTensor[A] | None
+    """[K, N]. `None` if the input needs no gradient."""
+
+
 class Saved(NamedTuple, Generic[A]):
     """What backward needs; `None` if the gradient that needs it is not wanted."""
 
@@ -62,28 +71,29 @@ class Saved(NamedTuple, Generic[A]):
     """[K, N], for the input's."""
 
 
-def as_arrays(saved: Saved[A]) -> list[A | None]:
-    """The codes and both kinds of scales of x, then of w. Those that are absent are `None`."""
+def as_arrays(pair: Sequence[QTensor[A] | A | None]) -> list[A | None]:
+    """The codes and both kinds of scales of each of two operands. Those that are absent are `None`."""
     arrays: list[A | None] = []
-    for kept in (saved.x, saved.w):
+    for kept in pair:
         arrays += [kept.data, kept.scale, blas_scale_of(kept)] if isinstance(kept, QTensor) else [kept, None, None]
     return arrays
 
 
-def from_arrays(spec: Spec, arrays: Sequence[A | None]) -> Saved[A]:
-    x, x_scale, x_blas_scale, w, w_scale, w_blas_scale = arrays
-    return Saved(
-        x if x is None or x_scale is None else operand(x, x_scale, spec.x.block, x_blas_scale),
-        None if w is None or w_scale is None else operand(w, w_scale, spec.w.block, w_blas_scale),
+def pair_from(arrays: Sequence[A | None], first: Block, second: Block) -> tuple[Any, Any]:
+    """The inverse of `as_arrays`, for operands with these tiles."""
+    a, a_scale, a_blas_scale, b, b_scale, b_blas_scale = arrays
+    return (
+        a if a is None or a_scale is None else operand(a, a_scale, first, a_blas_scale),
+        b if b is None or b_scale is None else operand(b, b_scale, second, b_blas_scale),
     )
+
+
+def product(a: Cast, b: Cast, dtype: str, fast_accumulation: bool = False) -> Work:
+    return Work("matmul_nt", (a.block, b.block), (a.format, b.format), dtype, fast_accumulation)
 
 
 def products(spec: Spec, dtype: str) -> list[Work]:
     """The narrow products of a layer whose input has this dtype: forward, then for each gradient."""
-
-    def product(a: Cast, b: Cast, dtype: str, fast_accumulation: bool = False) -> Work:
-        return Work("matmul_nt", (a.block, b.block), (a.format, b.format), dtype, fast_accumulation)
-
     works = [product(spec.x, spec.w, dtype, spec.fast_accumulation), product(spec.dy, spec.w, dtype)]
     if spec.fp8_weight_grad:
         works.append(product(spec.x, spec.dy, "float32"))
@@ -109,17 +119,20 @@ def cast_input(kernels: Kernels[A, D], spec: Spec, x: A, wants_dw: bool) -> Cast
     return CastInput(xq, x_t)
 
 
-def forward(
-    kernels: Kernels[A, D], spec: Spec, x: CastInput[A], w: A, flipped: bool, wants_dx: bool, dtype: D
-) -> tuple[A, Saved[A]]:
-    """`x[M, K] · w[K, N]`. If `flipped`, `w` is stored as [N, K]."""
+def cast_weight(kernels: Kernels[A, D], spec: Spec, w: A, flipped: bool, wants_dx: bool) -> CastWeight[A]:
+    """Of `w[K, N]`. If `flipped`, it is stored as [N, K]."""
     if flipped:
-        wq, w_saved = kernels.quantize(w, spec.w.format, spec.w.block, True, wants_dx)
+        for_forward, for_dx = kernels.quantize(w, spec.w.format, spec.w.block, True, wants_dx)
     else:
-        w_saved, wq = kernels.quantize(w, spec.w.format, spec.w.block, wants_dx, True)
-    assert wq is not None
+        for_dx, for_forward = kernels.quantize(w, spec.w.format, spec.w.block, wants_dx, True)
+    assert for_forward is not None
+    return CastWeight(for_forward, for_dx)
+
+
+def forward(kernels: Kernels[A, D], spec: Spec, x: CastInput[A], w: CastWeight[A], dtype: D) -> tuple[A, Saved[A]]:
+    """`x[M, K] · w[K, N]`."""
     # Only forward accumulates fast: the sums of backward run over all the tokens.
-    return kernels.matmul_nt(x.for_forward, wq, dtype, spec.fast_accumulation), Saved(x.for_dw, w_saved)
+    return kernels.matmul_nt(x.for_forward, w.for_forward, dtype, spec.fast_accumulation), Saved(x.for_dw, w.for_dx)
 
 
 def backward(

@@ -59,7 +59,7 @@ def test_a_mode_sees_the_products_inside_attention(may_redispatch, monkeypatch):
 def test_a_modules_own_parameters():
     model = nn.Linear(2, 2, bias=False)
     model.child = nn.Linear(2, 2)
-    weight, bias = modules.own_parameters(model)
+    weight, bias = modules.own_parameters(model).values()
     assert weight is model.weight and bias is None
 
 

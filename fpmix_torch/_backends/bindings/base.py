@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fpmix_kernels import linear
 from fpmix_kernels.backends.entry import Backend
 from fpmix_kernels.backends.portable import scaling
 from fpmix_kernels.formats import Block, QTensor, Sides
@@ -14,6 +15,7 @@ from fpmix_kernels.moments import Item
 from fpmix_kernels.scale_rule import ScalerState
 from fpmix_torch._backends import layout
 from fpmix_torch._backends import namespace as xp
+from fpmix_torch._backends.programs import Outline, Program, Recordable
 
 Tensors = list[Tensor]
 # Whether any of some values is non-finite, and their norm.
@@ -44,6 +46,20 @@ class Binding:
     def matmul_nt(self, a: QTensor[Tensor], b: QTensor[Tensor], dtype: torch.dtype, fast_accumulation: bool) -> Tensor:
         raise self._lacks("matmul_nt")
 
+    def record(
+        self, function: Recordable, outlines: Sequence[Outline | None], device: torch.device, groups: int | None
+    ) -> Program:
+        """If the entry `runs_programs`: the function as one call, on matrices, stacks, or this many groups of rows."""
+        raise self._lacks("record")
+
+    def group_kernels(self, ends: Tensor | None) -> linear.Kernels[Tensor, torch.dtype]:
+        """What such a program does with stacks and groups, as operators."""
+        raise self._lacks("group_kernels")
+
+    def matrix_alignment(self, device: torch.device) -> int:
+        """What K and N of a stack must be multiples of. Groups of any size need 1."""
+        return 1
+
     def unscale(
         self, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor
     ) -> tuple[Tensors, Tensor, Tensor]:
@@ -56,6 +72,13 @@ class Binding:
         """`unscale` into `out`, or else in place."""
         results, _, _ = self.unscale(grads, scale, add_to, add_scale)
         return write_and_measure(grads if out is None else out, results, scale)
+
+    def unscale_if_plain(self, grads: Tensors, scale: Tensor, in_place: bool) -> Measured | None:
+        """A quicker `unscale_` or `measure` for eager code, whose list has not been checked.
+
+        It returns `None`, and changes nothing, unless all are ordinary gradients on the scale's device.
+        """
+        return None
 
     def measure(self, grads: Tensors, scale: Tensor) -> Measured:
         """The flag and norm of `unscale`, for one read and no write."""

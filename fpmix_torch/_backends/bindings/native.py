@@ -14,8 +14,9 @@ from fpmix_kernels.formats.qtensor import blas_scale_of, operand
 from fpmix_kernels.gradient_check import GradientCheck
 from fpmix_kernels.moments import Item
 from fpmix_kernels.scale_rule import COUNTERS, ScalerState
-from fpmix_torch._backends import native_adam, native_fp8, native_scaling
+from fpmix_torch._backends import native_adam, native_fp8, native_groups, native_program, native_scaling
 from fpmix_torch._backends.bindings.base import Binding, Measured, Tensors
+from fpmix_torch._backends.programs import Outline, Program, Recordable
 
 
 class Native(Binding):
@@ -47,6 +48,17 @@ class Native(Binding):
         operands = a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block)
         return native_fp8.matmul_nt(*operands, dtype, fast_accumulation, blas_scale_of(a), blas_scale_of(b))
 
+    def record(
+        self, function: Recordable, outlines: Sequence[Outline | None], device: torch.device, groups: int | None
+    ) -> Program:
+        return native_program.Program(function, outlines, device, groups)
+
+    def group_kernels(self, ends: Tensor | None) -> native_groups.GroupKernels:
+        return native_groups.GroupKernels(ends)
+
+    def matrix_alignment(self, device: torch.device) -> int:
+        return 16 if _uses_blas(device) else 1
+
     def unscale(
         self, grads: Tensors, scale: Tensor, add_to: Tensors, add_scale: Tensor
     ) -> tuple[Tensors, Tensor, Tensor]:
@@ -58,6 +70,9 @@ class Native(Binding):
         if out is None:
             return native_scaling.unscale_(grads, [], scale, add_to, add_scale)
         return native_scaling.unscale_(out, grads, scale, add_to, add_scale)
+
+    def unscale_if_plain(self, grads: Tensors, scale: Tensor, in_place: bool) -> Measured | None:
+        return native_scaling.unscale_if_plain(grads, scale, in_place)
 
     def measure(self, grads: Tensors, scale: Tensor) -> Measured:
         return native_scaling.unscale_([], grads, scale, [], torch.ones_like(scale))

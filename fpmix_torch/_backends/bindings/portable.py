@@ -13,6 +13,7 @@ from fpmix_kernels.gradient_check import GradientCheck
 from fpmix_kernels.moments import Item
 from fpmix_kernels.scale_rule import ScalerState
 from fpmix_torch._backends import namespace as xp
+from fpmix_torch._backends.bf16 import without_autocast
 from fpmix_torch._backends.bindings.base import Binding, Measured, Tensors, write_and_measure
 
 
@@ -29,7 +30,7 @@ class Portable(Binding):
         transposed: bool,
         feeds_a_product: bool = False,
     ) -> Sides[Tensor]:
-        return quantization.quantize(xp, x, format, block, scale, straight, transposed)
+        return quantization.quantize(xp, xp.as_stored(x), format, block, scale, straight, transposed)
 
     def dequantize(self, q: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
         return quantization.dequantize(xp, q, dtype)
@@ -72,7 +73,3 @@ class Portable(Binding):
 
 
 BINDING = Portable()
-
-
-def without_autocast(like: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)

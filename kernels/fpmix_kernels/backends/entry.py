@@ -62,6 +62,8 @@ class Backend:
     takes_float64: bool = True
     is_opaque: bool = True
     """Whether its kernels are closed to the framework, which then cannot fuse, partition or differentiate them."""
+    runs_programs: bool = False
+    """Whether one call from torch can do all of a layer's casts and products, for one weight or a stack of them."""
     why_unavailable: Callable[[str], str | None] | None = None
     """Given a kind of device, what is wrong with the installation, if anything."""
     why_not_on_gpu: Callable[[Work, Capability], str | None] | None = None

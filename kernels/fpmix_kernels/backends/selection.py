@@ -98,11 +98,14 @@ def is_all_fp8(work: Work) -> bool:
 
 def _fall_back(device: str, work: Work, obstacle: Obstacle) -> Choice:
     if device in ("cuda", "rocm") and work.operation == "matmul_nt":
-        how = "FP8 operands in bf16" if is_all_fp8(work) else "in float32"
-        _warn_once(f"{obstacle.reason}. It multiplies {how}, and is no faster than bf16")
+        warn_of_slow_product(obstacle.reason, "FP8 operands in bf16" if is_all_fp8(work) else "in float32")
     elif obstacle.is_fault:
         _warn_once(obstacle.reason)
     return Choice(PORTABLE.name, obstacle.reason)
+
+
+def warn_of_slow_product(reason: str, how: str = "FP8 operands in bf16") -> None:
+    _warn_once(f"{reason}. It multiplies {how}, and is no faster than bf16")
 
 
 @functools.cache

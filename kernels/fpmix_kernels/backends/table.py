@@ -34,6 +34,7 @@ NATIVE = Backend(
     operations={"cpu": OPERATIONS, "cuda": OPERATIONS},
     formats=tuple(arguments.FORMATS),
     blocks=(None, (1, -1), (1, 32), (1, 128), (128, 128)),
+    runs_programs=True,
     why_unavailable=_why_no_library,
     why_not_on_gpu=_why_no_cublaslt_product,
 )

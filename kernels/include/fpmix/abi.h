@@ -20,12 +20,12 @@ extern "C" {
 #define FPMIX_EXPORT __attribute__((visibility("default")))
 
 /* Raised with every change to this file, so that a stale build is refused. */
-#define FPMIX_ABI_VERSION 6
+#define FPMIX_ABI_VERSION 7
 FPMIX_EXPORT int64_t fpmix_abi_version(void);
 
 typedef const char* fpmix_error;
 
-enum { FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16, FPMIX_F64, FPMIX_E4M3, FPMIX_E5M2, FPMIX_U8, FPMIX_I16 };
+enum { FPMIX_NONE, FPMIX_F32, FPMIX_F16, FPMIX_BF16, FPMIX_F64, FPMIX_E4M3, FPMIX_E5M2, FPMIX_U8, FPMIX_I16, FPMIX_I8, FPMIX_I32 };
 
 /* Where a call runs. On a CPU: the threads that it may use. Borrowing the framework's own avoids competing with them while
  * they spin. With neither `submit` nor `openmp`, the call starts threads and joins them. */
@@ -129,6 +129,34 @@ FPMIX_EXPORT fpmix_error fpmix_matmul_nt(const fpmix_qtensor* a, const fpmix_qte
 /* CUDA only: the workspace of that product. It reads no array, and needs no device. */
 FPMIX_EXPORT int64_t fpmix_matmul_workspace(const fpmix_qtensor* a, const fpmix_qtensor* b, int64_t type);
 
+enum { FPMIX_CAST, FPMIX_PRODUCT };
+
+/* In place of a step's rows or columns: as many as the group has rows. */
+enum { FPMIX_GROUP_SIZE = -1 };
+
+/* A call of fpmix_quantize, from `values` into `a` and its transpose `b`, of which one may have the format
+ * FPMIX_NONE. Or a call of fpmix_matmul_nt, from `a` and `b` into `values`.
+ *
+ * Its seven addresses are offsets. `arrays` says, in their order, which of a call's arrays each lies in, or is -1. */
+typedef struct {
+  int64_t operation, type, flags;
+  void* values;
+  fpmix_qtensor a, b;
+  int64_t arrays[7];
+} fpmix_step;
+
+/* Whatever a step names is `groups` matrices, one after the other, each with its own scales. Groups whose sizes differ
+ * have at most `rows` rows together. */
+typedef struct {
+  const fpmix_step* steps;
+  int64_t count, groups, rows;
+} fpmix_program;
+
+/* Runs the steps in order, each for every group. They share the workspace. If one is refused, those before it have run.
+ * `ends` is NULL, or lies on the host and gives the row at which each group ends. */
+FPMIX_EXPORT fpmix_error fpmix_run_program(const fpmix_program* program, void* const* arrays, const int32_t* ends,
+                                           const fpmix_context* context);
+
 /* The flag and norm that fpmix_unscale would give for the values of FP8 tensors. */
 FPMIX_EXPORT fpmix_error fpmix_measure_fp8(const fpmix_qtensor* tensors, int64_t count,
                                            const float* scale, uint8_t* found_inf, float* norm,
@@ -161,6 +189,18 @@ typedef struct {
 FPMIX_EXPORT fpmix_error fpmix_adam(const fpmix_adam_item* items, int64_t count, const float* scale,
                                     const float* factor, const uint8_t* found_inf,
                                     const int32_t* seed, const fpmix_context* context);
+
+/* How to read a list of arrays that the caller's language holds. The library links to neither that nor a framework. */
+typedef struct {
+  void* (*item)(void* list, intptr_t index);    /* Python's PyList_GetItem */
+  int (*describe)(void* array, void* dltensor); /* DLPack's dltensor_from_py_object_no_sync */
+} fpmix_reader;
+
+/* CPU only, for arrays of any device: writes the address, the size and the type of each of `count` arrays into a row
+ * of `out`. Returns 1 if they are all contiguous, of known types and on this DLPack device. Otherwise it returns 0, and
+ * may stop early. */
+FPMIX_EXPORT int fpmix_read_arrays(const fpmix_reader* reader, void* list, int64_t count, int64_t device_type,
+                                   int64_t device_index, int64_t* out);
 
 #ifdef __cplusplus
 }

@@ -43,7 +43,7 @@ def host() -> ctypes.CDLL:
 
 def uses_blas(device: str) -> bool:
     """Whether that device's product is cuBLASLt's."""
-    return hasattr(load(device), "fpmix_open_blas")
+    return "fpmix_open_blas" in vars(load(device))
 
 
 def matmul_workspace(device: str, a: abi.QTensor, b: abi.QTensor, out_type: int) -> int:
@@ -105,6 +105,9 @@ def open_file(path: Path, blas: str | None = None) -> ctypes.CDLL | str:
 
     library.fpmix_isa.restype = library.fpmix_supported_isa.restype = ctypes.c_char_p
     library.fpmix_supported_isa.argtypes = [ctypes.c_int64]
+    # It calls back into Python's C API, so it keeps the interpreter's lock.
+    reading = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object, *[ctypes.c_int64] * 3, ctypes.c_void_p)
+    vars(library)["fpmix_read_arrays"] = reading(("fpmix_read_arrays", library))
     library.fpmix_unscale_overlaps.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     if wanted := os.environ.get("FPMIX_ISA"):
         if wanted not in (choices := _supported_isas(library)):

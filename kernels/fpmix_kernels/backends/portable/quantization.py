@@ -30,7 +30,7 @@ def quantize(
     if transposed and not is_square(block):
         x = xp.astype(x, xp.float32)
         scale = _scales_of(xp, x.mT, description, block)
-        codes = settle(_codes(xp, x, spread(xp, 1.0 / scale, x.mT.shape, block).mT, description))
+        codes = settle(codes_of(xp, x, spread(xp, 1.0 / scale, x.mT.shape, block).mT, description))
         second = QTensor(_packed(xp, codes.mT, description), scale, block)
     return first, second
 
@@ -95,19 +95,23 @@ def _codes_and_scales(xp: Namespace[A], x: A, format: Format, block: Block, give
     else:
         usable = ((given.view(xp.int32) & 0x7FFFFF) == 0) & xp.isfinite(inverse_scale(xp, given))
         scale, x = xp.where(usable, given, xp.nan), xp.where(xp.isfinite(x), x, xp.nan)
-    return _codes(xp, x, spread(xp, 1.0 / scale, x.shape, block), format), scale
+    return codes_of(xp, x, spread(xp, 1.0 / scale, x.shape, block), format), scale
 
 
 def _scales_of(xp: Namespace[A], x: A, format: Format, block: Block) -> A:
-    return format.scales.for_tiles(xp, _tile_max(xp, x.view(xp.int32) & 0x7FFFFFFF, block), format.largest)
+    return format.scales.for_tiles(xp, _tile_max(xp, magnitudes(xp, x), block), format.largest)
 
 
-def _codes(xp: Namespace[A], x: A, inverse: A, format: Format) -> A:
+def magnitudes(xp: Namespace[A], x: A) -> A:
+    """Those of float32 `x` as integers, which keep their order and have NaN last, so a maximum cannot lose one."""
+    return x.view(xp.int32) & 0x7FFFFFFF
+
+
+def codes_of(xp: Namespace[A], x: A, inverse: A, format: Format) -> A:
     return format.encode(xp, xp.clip(flushed(xp, x) * inverse, -format.largest, format.largest))
 
 
 def _tile_max(xp: Namespace[A], magnitudes: A, block: Block) -> A:
-    """As integers, magnitudes keep their order and NaN comes last, so a maximum cannot lose one."""
     grid = grid_shape(magnitudes.shape, block)
     if 0 in magnitudes.shape:
         return xp.broadcast_to(xp.sum(magnitudes, dtype=xp.int32), grid)

@@ -1,0 +1,138 @@
+"""The casts and products of stacks and groups as torch operators, for code that is traced. See `native_recorder`."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpmix_kernels import formats, linear
+from fpmix_kernels.backends.native import library
+from fpmix_kernels.backends.native.arguments import as_block, as_tile
+from fpmix_kernels.formats import Block, QTensor, Sides
+from fpmix_torch._backends import native_program, native_recorder, operators
+from fpmix_torch._backends.bf16 import WeightGradientInBf16
+from fpmix_torch._backends.native_fp8 import OPERANDS, Tile, aligned
+from fpmix_torch._backends.programs import Outline, Recordable
+
+
+class GroupKernels(WeightGradientInBf16):
+    """A `linear.Kernels`."""
+
+    def __init__(self, ends: Tensor | None) -> None:
+        self._ends = ends
+
+    def quantize(self, x: Tensor, format: str, block: Block, straight: bool, transposed: bool) -> Sides[Tensor]:
+        if not (straight or transposed):
+            return None, None
+        flat = _quantize_groups(x, self._ends if x.ndim == 2 else None, format, as_tile(block), straight, transposed)
+        first = QTensor(flat[0], flat[1], block) if straight else None
+        return first, QTensor(flat[-2], flat[-1], block) if transposed else None
+
+    def matmul_nt(
+        self, a: QTensor[Tensor], b: QTensor[Tensor], dtype: torch.dtype, fast_accumulation: bool = False
+    ) -> Tensor:
+        operands = a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block)
+        return _matmul_groups(*operands, dtype, self._ends, fast_accumulation)
+
+    def input_gradient(self, dy: QTensor[Tensor], w: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
+        return self.matmul_nt(dy, w, dtype)
+
+
+def _run(function: Recordable, ends: Tensor | None, *arrays: Tensor) -> Sequence[Any]:
+    outlines = tuple((x.shape, x.dtype) for x in arrays)
+    return _recorded(function, outlines, arrays[0].device, _count(ends), library.load(arrays[0].device.type))(
+        ends, *arrays
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _recorded(
+    function: Recordable, outlines: tuple[Outline, ...], device: torch.device, groups: int | None, kernels: object
+) -> native_program.Program:
+    """A program suits only the library of `kernels` that it was recorded for."""
+    return native_program.Program(function, outlines, device, groups)
+
+
+def _count(ends: Tensor | None) -> int | None:
+    return None if ends is None else ends.shape[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cast:
+    format: str
+    block: Block
+    straight: bool
+    transposed: bool
+
+    def __call__(self, kernels: linear.Kernels, x: Any) -> list[Any]:
+        sides = kernels.quantize(x, self.format, self.block, self.straight, self.transposed)
+        return [part for q in sides if q is not None for part in (q.data, q.scale)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    blocks: tuple[Block, Block]
+    dtype: torch.dtype
+    fast_accumulation: bool
+
+    def __call__(self, kernels: linear.Kernels, a: Any, a_scale: Any, b: Any, b_scale: Any) -> list[Any]:
+        left, right = QTensor(a, a_scale, self.blocks[0]), QTensor(b, b_scale, self.blocks[1])
+        return [kernels.matmul_nt(left, right, self.dtype, self.fast_accumulation)]
+
+
+def _quantize(
+    x: Tensor, ends: Tensor | None, format: str, tile: Tile, straight: bool, transposed: bool
+) -> list[Tensor]:
+    return list(_run(_Cast(format, as_block(tile), straight, transposed), ends, x))
+
+
+def _quantized(
+    x: Tensor, ends: Tensor | None, format: str, tile: Tile, straight: bool, transposed: bool
+) -> list[Tensor]:
+    results = []
+    for position, shape in enumerate(formats.side_shapes(x.shape, straight, transposed)):
+        scales = native_recorder.scale_shape(shape, as_block(tile), _count(ends), is_transposed=position == straight)
+        results += [x.new_empty(shape, dtype=native_recorder.DTYPES[format]), x.new_empty(scales, dtype=torch.float32)]
+    return results
+
+
+def _matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_tile: Tile,
+    b: Tensor,
+    b_scale: Tensor,
+    b_tile: Tile,
+    dtype: torch.dtype,
+    ends: Tensor | None,
+    fast_accumulation: bool,
+) -> Tensor:
+    product = _Product((as_block(a_tile), as_block(b_tile)), dtype, fast_accumulation)
+    return _run(product, ends, aligned(a), a_scale, aligned(b), b_scale)[0]
+
+
+def _multiplied(
+    a: Tensor,
+    a_scale: Tensor,
+    a_tile: Tile,
+    b: Tensor,
+    b_scale: Tensor,
+    b_tile: Tile,
+    dtype: torch.dtype,
+    ends: Tensor | None,
+    fast_accumulation: bool,
+) -> Tensor:
+    return a.new_empty(native_recorder.product_shape(a.shape, b.shape, _count(ends)), dtype=dtype)
+
+
+_quantize_groups = operators.define(
+    "quantize_groups(Tensor x, Tensor? ends, str format, int[] tile, bool straight, bool transposed) -> Tensor[]",
+    _quantize,
+    _quantized,
+)
+_matmul_groups = operators.define(
+    f"matmul_groups({OPERANDS}, Tensor? ends, bool fast_accumulation) -> Tensor", _matmul, _multiplied
+)

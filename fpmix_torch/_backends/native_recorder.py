@@ -1,0 +1,144 @@
+"""Records a layer's casts and products as steps for the native library.
+
+A 3-D array is a stack of matrices, each with its own scales. If a recording has `groups`, a 2-D array is cut into that
+many groups of rows, and group i goes with matrix i of a stack.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fpmix_kernels import abi, formats
+from fpmix_kernels.arrays import Shape
+from fpmix_kernels.backends.native import arguments, blas_scales, library
+from fpmix_kernels.formats import FORMATS, Block, QTensor, Sides
+from fpmix_kernels.formats.qtensor import blas_scale_of, operand
+from fpmix_torch._backends import bf16
+from fpmix_torch._backends.operators import TYPES
+
+DTYPES = {name: getattr(torch, FORMATS[name].dtype_name) for name in arguments.FORMATS}
+_FORMATS = {DTYPES[name]: number for name, number in arguments.FORMATS.items()}
+_ROWS, _COLUMNS = 0, 1
+
+
+def scale_shape(shape: Shape, block: Block, groups: int | None, is_transposed: bool) -> Shape:
+    """For groups, it is room for the scales of any, one after the other."""
+    if len(shape) == 3:
+        return (shape[0], *formats.grid_shape(shape[1:], block))
+    if groups is None:
+        return formats.grid_shape(shape, block)
+    # Each group may start a new tile.
+    each_group = formats.grid_shape((shape[0], 1) if is_transposed else (1, shape[1]), block)
+    return (math.prod(formats.grid_shape(shape, block)) + groups * math.prod(each_group),)
+
+
+def product_shape(a: Shape, b: Shape, groups: int | None) -> Shape:
+    """Two matrices with groups are cut along K, which gives a result for each group."""
+    return (groups, a[0], b[0]) if groups is not None and len(b) == 2 else (*a[:-1], b[-2])
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    """Stands for a contiguous tensor while a program is recorded."""
+
+    number: int
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def reshape(self, shape: Shape) -> "Array":
+        return dataclasses.replace(self, shape=tuple(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """An `fpmix_step`."""
+
+    head: tuple[int, int, int]
+    sizes: tuple[tuple[int, ...], tuple[int, ...]]
+    """Those of its two `fpmix_qtensor`s, from `format` to `tile_columns`."""
+    arrays: tuple[Array | None, ...]
+
+
+class Recorder:
+    """A `linear.Kernels` that runs nothing."""
+
+    def __init__(self, device: torch.device, groups: int | None) -> None:
+        self.device, self.groups = device, groups
+        self.uses_blas = library.uses_blas(device.type)
+        self.arrays: list[Array] = []
+        self.steps: list[Step] = []
+        self.zeroed: set[int] = set()
+        self.torch_steps: dict[int, tuple[Callable[..., Tensor], Sequence[Array]]] = {}
+        """By their results' numbers. They run first, so they cannot use what the native call makes."""
+        self.matrices, self.rows, self.workspace = 1 if groups is None else groups, 0, 0
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Array:
+        self.arrays.append(Array(len(self.arrays), tuple(shape), dtype))
+        return self.arrays[-1]
+
+    def quantize(self, x: Array, format: str, block: Block, straight: bool, transposed: bool) -> Sides[Array]:
+        if not (straight or transposed):
+            return None, None
+        first = self._cast(x.shape, format, block, False) if straight else None
+        second = self._cast((*x.shape[:-2], x.shape[-1], x.shape[-2]), format, block, True) if transposed else None
+        self._add(abi.CAST, x, 0, (first, _ROWS), (second, _COLUMNS))
+        return first, second
+
+    def matmul_nt(
+        self, a: QTensor[Array], b: QTensor[Array], dtype: torch.dtype, fast_accumulation: bool = False
+    ) -> Array:
+        cut = _COLUMNS if b.data.ndim == 2 else _ROWS
+        out = self.new(product_shape(a.data.shape, b.data.shape, self.groups), dtype)
+        if self.groups is not None and cut == _ROWS:
+            self.zeroed.add(out.number)  # The last rows may be in no group.
+        step = self._add(abi.PRODUCT, out, abi.FAST_ACCUMULATION if fast_accumulation else 0, (a, cut), (b, cut))
+        left, right = (abi.QTensor(None, None, *sizes) for sizes in step.sizes)
+        self.workspace = max(self.workspace, library.matmul_workspace(self.device.type, left, right, TYPES[dtype]))
+        return out
+
+    input_gradient = matmul_nt
+
+    def transposed_in_bf16(self, x: Array) -> Array:
+        out = self.new((*x.shape[:-2], x.shape[-1], x.shape[-2]), torch.bfloat16)
+        self.torch_steps[out.number] = bf16.transposed, [x]
+        return out
+
+    def bf16_matmul_nt(self, a: Array, b: Array, dtype: torch.dtype) -> Array:
+        out = self.new(product_shape(a.shape, b.shape, None), dtype)
+        self.torch_steps[out.number] = functools.partial(bf16.matmul_nt, dtype=dtype), [a, b]
+        return out
+
+    def _cast(self, shape: Shape, format: str, block: Block, is_transposed: bool) -> QTensor[Array]:
+        data = self.new(shape, DTYPES[format])
+        scale = self.new(scale_shape(shape, block, self.groups, is_transposed), torch.float32)
+        if not (self.uses_blas and formats.has_scales_along_rows(block) and len(shape) == 2):
+            return QTensor(data, scale, block)
+        layout, kind = blas_scales.layout(shape, block)
+        return operand(data, scale, block, self.new(layout, getattr(torch, kind)))
+
+    def _add(self, operation: int, values: Array, flags: int, *operands: tuple[QTensor[Array] | None, int]) -> Step:
+        """Each operand comes with the axis along which a matrix's groups lie."""
+        arrays: list[Array | None] = [values]
+        for q, _ in operands:
+            arrays += [None] * 3 if q is None else [q.data, q.scale, blas_scale_of(q)]
+        a, b = (self._sizes(*each) for each in operands)
+        self.steps.append(Step((operation, TYPES[values.dtype], flags), (a, b), tuple(arrays)))
+        return self.steps[-1]
+
+    def _sizes(self, q: QTensor[Array] | None, cut: int) -> tuple[int, ...]:
+        if q is None:
+            return (abi.NONE, 0, 0, 0, 0, 0)
+        sizes = list(q.data.shape[-2:])
+        if q.data.ndim == 3:
+            self.matrices = q.data.shape[0]
+        elif self.groups is not None:
+            self.rows, sizes[cut] = sizes[cut], abi.GROUP_SIZE
+        return (_FORMATS[q.data.dtype], 1, *sizes, *arguments.as_tile(q.block))

@@ -1,0 +1,10 @@
+"""What torch's CPU library can do on this processor. The public name of its capability leaves out bfloat16."""
+
+import functools
+
+import torch
+
+
+@functools.cache
+def has_bf16_products() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

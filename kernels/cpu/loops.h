@@ -22,7 +22,7 @@ constexpr int kGroup = 32;
 struct Block {
   int64_t row, rows, column, columns;
   int64_t depth;  // how much of K is packed at a time: a multiple of kChunkDepth
-  float* packed;  // rows * depth
+  void* packed;   // room for rows * depth floats
   float* sums;    // rows * (columns rounded up to kGroup)
 };
 

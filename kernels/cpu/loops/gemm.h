@@ -19,14 +19,28 @@ constexpr int kPanelRows = 5;
 constexpr int kPanelRows = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 2;
 #endif
 
+// How decoded values are packed and multiplied: here, one float to a lane. bf16.cc has the other way.
+struct AsFloats {
+  using Lane = float;
+  using Vector = Floats;
+  static constexpr int kPerLane = 1;  // neighbours along K
+
+  // Stores kLanes neighbours along K.
+  FPMIX_INLINE void store_run(Lane* to, Floats values) { store_raw(to, values); }
+  // One vector from kPerLane neighbouring columns, which lie `stride` apart.
+  FPMIX_INLINE Vector join(const Floats* columns, int /*stride*/) { return columns[0]; }
+  FPMIX_INLINE Floats add_products(Floats sum, Vector a, Vector b) { return add_exact_product(sum, a, b); }
+};
+
 // The height of the next panel of `a`. The last two share their rows: a thin one would wait on its own sums.
 FPMIX_INLINE int64_t panel_height(int64_t rows_left) {
   return rows_left <= kPanelRows ? rows_left : rows_left < 2 * kPanelRows ? (rows_left + 1) / 2 : kPanelRows;
 }
 
-// Packs `depth` columns of a panel's rows, 16 of each in turn, to be read as one stream.
-template <int kFormat>
-void pack_a(const fpmix_qtensor a, int64_t row, int64_t height, int64_t k, int64_t depth, float* packed) {
+// Packs `depth` columns of a panel's rows, 16 lanes of each in turn, to be read as one stream.
+template <class Packing, int kFormat>
+void pack_a(const fpmix_qtensor a, int64_t row, int64_t height, int64_t k, int64_t depth, typename Packing::Lane* packed) {
+  constexpr int kPerLane = Packing::kPerLane, kRun = 16 * kPerLane;
   for (int64_t r = 0; r < height; ++r) {
     const float* scales = scales_of_row(a, 0, row + r);
     const uint8_t* from = a.data + (row + r) * a.columns;
@@ -35,22 +49,25 @@ void pack_a(const fpmix_qtensor a, int64_t row, int64_t height, int64_t k, int64
       prefetch(from + k + j, height * a.columns);
       const uint8_t* codes = whole_group(from + k + j, a.columns - k - j, spare);
       const Floats scale = splat<Floats>(scales[tile_index(k + j, a.tile_columns)]);
-      for (int i = 0; i < kGroup; i += 16) {
-        Floats* to = reinterpret_cast<Floats*>(packed + (j + i) * height + 16 * r);
-        decode_16<kFormat>(codes + i, [&](int) { return scale; }, to);
+      for (int i = 0; i < kGroup; i += kRun) {
+        Floats values[kRun / kLanes];
+        for (int v = 0; v < kRun; v += 16) decode_16<kFormat>(codes + i + v, [&](int) { return scale; }, values + v / kLanes);
+        auto* to = packed + (j + i) / kPerLane * height + 16 * r;
+        for (int v = 0; v < kRun; v += kLanes) Packing::store_run(to + v / kPerLane, values[v / kLanes]);
       }
     }
   }
 }
 
 // Packs the transpose of `depth` columns of kPanelColumns rows. `ahead` is the distance to the next ones.
-template <int kFormat>
-void pack_b(const fpmix_qtensor b, int64_t row, int64_t k, int64_t depth, int64_t ahead, Floats* packed) {
+template <class Packing, int kFormat>
+void pack_b(const fpmix_qtensor b, int64_t row, int64_t k, int64_t depth, int64_t ahead, typename Packing::Vector* packed) {
+  constexpr int kPerLane = Packing::kPerLane, kVectors = 16 / kLanes;
   for (int part = 0; part < kPanelColumns; part += 16) {
     const int64_t first = smaller(row + part, b.rows - 1), rows = smaller<int64_t>(b.rows - first, 16);
     const float* first_scale = scales_of_row(b, 0, first);
     const int64_t scale_stride = b.tile_rows == 1 ? tile_count(b.columns, b.tile_columns) : 0;
-    Floats scales[16 / kLanes] = {};
+    Floats scales[kVectors] = {};
     for (int64_t j = 0, tile = -1; j < depth; j += kGroup) {
       if (const int64_t next = tile_index(k + j, b.tile_columns); next != tile) {
         tile = next;
@@ -59,30 +76,35 @@ void pack_b(const fpmix_qtensor b, int64_t row, int64_t k, int64_t depth, int64_
       const uint8_t* from = b.data + first * b.columns + k + j;
       for (int r = j / kGroup % 2; r < 16; r += 2) prefetch(from, r * b.columns + ahead);
       const Transposed codes(from, b.columns, rows, b.columns - k - j);
+      auto* to = packed + j / kPerLane * kPanelVectors + part / kLanes;
 #pragma GCC unroll 32
-      for (int i = 0; i < kGroup; ++i) {
-        decode_16<kFormat>(codes.column(i), [&](int v) { return scales[v]; }, packed + (j + i) * kPanelVectors + part / kLanes);
+      for (int i = 0; i < kGroup; i += kPerLane, to += kPanelVectors) {
+        Floats columns[kPerLane * kVectors];
+        for (int c = 0; c < kPerLane; ++c) {
+          decode_16<kFormat>(codes.column(i + c), [&](int v) { return scales[v]; }, columns + c * kVectors);
+        }
+        for (int v = 0; v < kVectors; ++v) to[v] = Packing::join(columns + v, kVectors);
       }
     }
   }
 }
 
-template <int kRows>
-void multiply_panels(const float* a, const Floats* b, int64_t depth, Floats* sums, bool first) {
+template <class Packing, int kRows>
+void multiply_panels(const typename Packing::Lane* a, const typename Packing::Vector* b, int64_t depth, Floats* sums, bool first) {
   Floats kept[kRows * kPanelVectors];
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kPanelVectors; ++i) kept[i] = first ? Floats{} : sums[i];
   for (int line = 0; line < int(sizeof kept); line += 64) prefetch(sums, sizeof kept + line);
-  for (const Floats* end = b + depth * kPanelVectors; b != end; a += 16 * kRows) {
+  for (const auto* end = b + depth / Packing::kPerLane * kPanelVectors; b != end; a += 16 * kRows) {
 #pragma GCC unroll 16
     for (int k = 0; k < 16; ++k, b += kPanelVectors) {
       if (k < kRows) __builtin_prefetch(a + 16 * (2 * kRows + k));
 #pragma GCC unroll 16
       for (int r = 0; r < kRows; ++r) {
-        const Floats x = splat<Floats>(a[16 * r + k]);
+        const auto x = splat<typename Packing::Vector>(a[16 * r + k]);
 #pragma GCC unroll 4
         for (int v = 0; v < kPanelVectors; ++v) {
-          kept[r * kPanelVectors + v] = add_exact_product(kept[r * kPanelVectors + v], x, b[v]);
+          kept[r * kPanelVectors + v] = Packing::add_products(kept[r * kPanelVectors + v], x, b[v]);
         }
       }
     }
@@ -91,12 +113,12 @@ void multiply_panels(const float* a, const Floats* b, int64_t depth, Floats* sum
   for (int i = 0; i < kRows * kPanelVectors; ++i) sums[i] = kept[i];
 }
 
-template <int kRows = kPanelRows, class... Arguments>
+template <class Packing, int kRows = kPanelRows, class... Arguments>
 FPMIX_INLINE void multiply_rows(int64_t rows, Arguments... arguments) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_rows<kRows - 1>(rows, arguments...);
+    if (rows < kRows) return multiply_rows<Packing, kRows - 1>(rows, arguments...);
   }
-  multiply_panels<kRows>(arguments...);
+  multiply_panels<Packing, kRows>(arguments...);
 }
 
 template <int kType>
@@ -106,12 +128,14 @@ void write_panel(const Floats* sums, int64_t rows, int64_t columns, char* out, i
   }
 }
 
+template <class Packing>
 void multiply_block(const fpmix_qtensor& a, const fpmix_qtensor& b, const Block& block, char* out, int64_t type) {
-  const auto pack_rows = a.format == FPMIX_E4M3 ? pack_a<FPMIX_E4M3> : pack_a<FPMIX_E5M2>;
-  const auto pack_columns = b.format == FPMIX_E4M3 ? pack_b<FPMIX_E4M3> : pack_b<FPMIX_E5M2>;
+  using Lane = typename Packing::Lane;
+  const auto pack_rows = a.format == FPMIX_E4M3 ? pack_a<Packing, FPMIX_E4M3> : pack_a<Packing, FPMIX_E5M2>;
+  const auto pack_columns = b.format == FPMIX_E4M3 ? pack_b<Packing, FPMIX_E4M3> : pack_b<Packing, FPMIX_E5M2>;
   const auto write = dispatch_float(type, [](auto t) { return write_panel<decltype(t)::value>; });
   const int64_t total = round_up(a.columns, kGroup);
-  alignas(64) Floats panel[kChunkDepth * kPanelVectors];
+  alignas(64) typename Packing::Vector panel[kChunkDepth / Packing::kPerLane * kPanelVectors];
 
   for (int64_t begin = 0; begin < total; begin += block.depth) {
     const int64_t end = smaller(begin + block.depth, total);
@@ -119,12 +143,12 @@ void multiply_block(const fpmix_qtensor& a, const fpmix_qtensor& b, const Block&
     const auto for_panels = [&](int64_t k, int64_t depth, auto body) {
       for (int64_t r = 0, height; r < block.rows; r += height) {
         height = panel_height(block.rows - r);
-        body(r, height, block.packed + (k - begin) * block.rows + r * depth);
+        body(r, height, static_cast<Lane*>(block.packed) + ((k - begin) * block.rows + r * depth) / Packing::kPerLane);
       }
     };
     for (int64_t k = begin; k < end; k += kChunkDepth) {
       const int64_t depth = smaller<int64_t>(end - k, kChunkDepth);
-      for_panels(k, depth, [&](int64_t r, int64_t height, float* packed) {
+      for_panels(k, depth, [&](int64_t r, int64_t height, Lane* packed) {
         pack_rows(a, block.row + r, height, k, depth, packed);
       });
     }
@@ -135,8 +159,8 @@ void multiply_block(const fpmix_qtensor& a, const fpmix_qtensor& b, const Block&
         const int64_t depth = smaller<int64_t>(end - k, kChunkDepth);
         const int64_t ahead = k + depth < end ? depth : kPanelColumns * b.columns + begin - k;
         pack_columns(b, block.column + c, k, depth, ahead, panel);
-        for_panels(k, depth, [&](int64_t r, int64_t height, const float* packed) {
-          multiply_rows(height, packed, panel, depth, sums + r * kPanelVectors, k == 0);
+        for_panels(k, depth, [&](int64_t r, int64_t height, const Lane* packed) {
+          multiply_rows<Packing>(height, packed, panel, depth, sums + r * kPanelVectors, k == 0);
         });
       }
       if (end == total) {

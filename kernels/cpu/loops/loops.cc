@@ -8,6 +8,7 @@
 
 namespace fpmix {
 
-const Loops FPMIX_LOOPS = {unscale_chunk, amax_patch, encode_patch, transpose_bytes, decode_row, multiply_block, adam_blocks};
+const Loops FPMIX_LOOPS = {unscale_chunk, amax_patch, encode_patch, transpose_bytes, decode_row,
+                           multiply_block<AsFloats>, adam_blocks};
 
 }  // namespace fpmix

@@ -50,7 +50,23 @@ add_loops(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   add_loops(avx2 ${avx2})
-  add_loops(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_loops(avx512 ${avx512})
+
+  # Only the product has a use for bf16 instructions. The compiler and the assembler must both know them.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_FLAGS -mavx512bf16)
+  check_cxx_source_compiles([[
+    #include <immintrin.h>
+    __m512 add(__m512 sum, __m512i pairs) { return _mm512_dpbf16_ps(sum, __m512bh(pairs), __m512bh(pairs)); }
+    int main() { return __builtin_cpu_supports("avx512bf16"); }]] FPMIX_HAS_AVX512BF16)
+  unset(CMAKE_REQUIRED_FLAGS)
+  if(FPMIX_HAS_AVX512BF16)
+    add_library(loops_avx512bf16 OBJECT cpu/loops/bf16.cc)
+    target_compile_options(loops_avx512bf16 PRIVATE ${avx512} -mavx512bf16)
+    target_sources(fpmix PRIVATE $<TARGET_OBJECTS:loops_avx512bf16>)
+    target_compile_definitions(fpmix PRIVATE FPMIX_AVX512BF16)
+  endif()
 endif()
 
 if(FPMIX_XLA)

@@ -10,8 +10,8 @@
 namespace fpmix {
 namespace {
 
-// The packed block of `a` takes about half of a small L2 cache.
-constexpr int64_t kMostRows = 264, kPackedValues = kMostRows * kChunkDepth, kMostColumns = 1024;
+// With this many rows, the packed block of `a` takes about half of a small L2 cache.
+constexpr int64_t kMostRows = 264, kMostColumns = 1024;
 // Multiply-adds that are worth a task of their own.
 constexpr int64_t kLeastWork = 1 << 20;
 
@@ -31,11 +31,11 @@ void matmul(const fpmix_qtensor& a, const fpmix_qtensor& b, char* out, int64_t t
     else if (rows > 48 && !shared_evenly) rows = round_up(rows / 2, 12);
     else break;
   }
+  const Loops& loops = active_loops();
   // With few rows all of K fits at once, and `b` is then read just once, from start to end.
-  const int64_t depth = std::min(kPackedValues / rows / kChunkDepth * kChunkDepth, round_up(k, kChunkDepth));
+  const int64_t depth = std::min(kMostRows * loops.packed_depth / rows / kChunkDepth * kChunkDepth, round_up(k, kChunkDepth));
 
   const Scratch<float> packed(workers, rows * depth), sums(workers, rows * (depth < k ? columns : kGroup));
-  const Loops& loops = active_loops();
   const int64_t down = divide_up(m, rows);
   parallel_for(threads, tasks(), [&](int64_t task, int64_t worker) {
     const int64_t row = task % down * rows, column = task / down * columns;

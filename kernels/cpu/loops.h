@@ -43,9 +43,14 @@ struct Loops {
   void (*multiply)(const fpmix_qtensor& a, const fpmix_qtensor& b, const Block& block, char* out, int64_t type);
   // Steps blocks [begin, end) of an item, counted along its rows.
   void (*adam)(const fpmix_adam_item& item, const AdamStep& step, int64_t begin, int64_t end);
+  // How much of K `multiply` should pack at a time for a block with the most rows.
+  int64_t packed_depth = kChunkDepth;
 };
 
 extern const Loops generic_loops, avx2_loops, avx512_loops;
+
+// The AVX-512 loops, with a product on bf16 instructions. Call it only on a processor that has them.
+Loops avx512bf16_loops();
 
 const Loops& active_loops();
 

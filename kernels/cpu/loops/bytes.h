@@ -120,8 +120,8 @@ struct Transposed {
   Bytes bytes_[16 * kGroup / kWidth];
 };
 
-void transpose_bytes(const uint8_t* from, int64_t stride, int64_t rows, int64_t columns, uint8_t* out,
-                     int64_t out_stride) {
+[[maybe_unused]] void transpose_bytes(const uint8_t* from, int64_t stride, int64_t rows, int64_t columns, uint8_t* out,
+                                      int64_t out_stride) {
   // Whole cache lines are gathered first: a strided output's lines would evict each other.
   constexpr int kLine = 64;
   for (int64_t c = 0; c < columns; c += kGroup) {

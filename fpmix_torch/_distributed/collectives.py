@@ -1,7 +1,8 @@
 """The FP8 collectives over `torch.distributed`, and as the hooks of DDP and FSDP2."""
 
+import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch import Tensor
 from fpmix_kernels import wire
 from fpmix_torch._backends import namespace as xp
 from fpmix_torch._compat.tensors import foreach_copy_
+from fpmix_torch._distributed import messages, overlap
 from fpmix_torch._ops import shards
 from fpmix_torch._ops.fp8 import check_tensors, dequantize, quantize
 from fpmix_torch._ops.scaling import unscale
@@ -33,14 +35,12 @@ def all_gather(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
 
 
 def ddp_hook(group: dist.ProcessGroup | None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Averages DDP's gradients in FP8: `model.register_comm_hook(None, ddp_hook)`, or with DDP's process group."""
-    buffer = _checked(bucket.buffer())
-    parts = buffer.split([p.numel() for p in bucket.parameters()])
-    # In turn, not in callbacks: those could start two buckets' collectives in different orders on two ranks.
-    foreach_copy_(parts, _ranks(group).all_reduce(parts, "mean"))
-    done: torch.futures.Future[Tensor] = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
-    done.set_result(buffer)
-    return done
+    """Averages DDP's gradients in FP8: `model.register_comm_hook(None, ddp_hook)`, or with DDP's process group.
+
+    It returns a pending future, and backward goes on while the bucket travels. An error is raised as backward ends.
+    """
+    future: torch.futures.Future[Tensor] = _start_averaging(group, bucket)
+    return future
 
 
 class FsdpCollective:
@@ -75,18 +75,34 @@ def _checked(x: Tensor) -> Tensor:
 
 
 def _ranks(group: dist.ProcessGroup | None) -> wire.Ranks:
-    count = dist.get_world_size(group)
-    if count < 1:
-        raise ValueError("this process is not in that group. Call the collective only on the group's ranks.")
+    transport = messages.Collectives(group)
+    return wire.Ranks(xp, _OPS, transport.count, transport.exchange, transport.gather)
 
-    def exchange(rows: Tensor) -> Tensor:
-        received = torch.empty_like(rows)
-        dist.all_to_all_single(received, rows, group=group)
-        return received
 
-    def gather(row: Tensor) -> Tensor:
-        rows = row.new_empty(count, row.shape[1])
-        dist.all_gather(list(rows.unbind()), row[0], group)
-        return rows
+# Dynamo would trace the hook when backward is called inside a compiled function.
+@torch.compiler.disable
+def _start_averaging(group: dist.ProcessGroup | None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    buffer, weights = _checked(bucket.buffer()), bucket.parameters()
+    parts = buffer.split([weight.numel() for weight in weights])
+    queue = overlap.queue_of(messages.checked_group(group), buffer.device)
+    transport = queue.transport(group)
+    return queue.start(lambda: _average_in_place(parts, transport), buffer, weights)
 
-    return wire.Ranks(xp, _OPS, count, exchange, gather)
+
+def _average_in_place(parts: tuple[Tensor, ...], transport: messages.Collectives) -> None:
+    """If this rank fails, it sends NaN for what it still owes. The others then neither hang nor fall out of step."""
+    owed = {transport.exchange: transport.count, transport.gather: 1}
+
+    def send(collective: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        del owed[collective]
+        return collective(rows)
+
+    exchange, gather = functools.partial(send, transport.exchange), functools.partial(send, transport.gather)
+    ranks = wire.Ranks(xp, _OPS, transport.count, exchange, gather)
+    try:
+        foreach_copy_(parts, ranks.all_reduce(parts, "mean"))
+    except Exception:
+        for collective, row_count in owed.items():
+            shape = row_count, ranks.row_bytes(parts)
+            collective(parts[0].new_full(shape, wire.NAN_BYTE, dtype=torch.uint8))
+        raise

@@ -15,6 +15,8 @@ from fpmix_kernels.public_ops import PublicOps
 
 FORMAT, BLOCK = "e4m3", 128
 BYTES_PER_VALUE = 1 + 1 / BLOCK
+# NaN both as a code and as an exponent, so a row of these is a message of NaNs.
+NAN_BYTE = 0xFF
 
 
 def check_op(op: object) -> None:
@@ -50,6 +52,11 @@ class Ranks(Generic[A]):
             results.append(xp.astype(flat[start : start + math.prod(x.shape)].reshape(x.shape), x.dtype))
             start += len(part)
         return results
+
+    def row_bytes(self, arrays: Sequence[A]) -> int:
+        """The length of each row that `all_reduce` sends for these arrays, in both of its collectives."""
+        blocks = sum(math.ceil(math.prod(x.shape) / BLOCK) for x in arrays)
+        return math.ceil(blocks / self.count) * (BLOCK + 1)
 
     def reduce_scatter(self, x: A, op: str) -> A:
         check_op(op)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fpmix_kernels.backends.native import library
 
-QUICK = ("scaling", "policies", "fp8", "adam", "sharding", "audit")
+QUICK = ("scaling", "policies", "models", "fp8", "adam", "sharding", "audit")
 SLOW = ("fp8_quality", "adam_quality", "sharding_quality", "audit_quality")
 
 

@@ -33,7 +33,7 @@ def report(work: str, times: Times, peer: str, target: float | None = None, ours
     """Prints median times, and the median of the rounds' ratios."""
     ratio = statistics.median(theirs / mine for mine, theirs in zip(times[ours], times[peer], strict=True))
     mine, theirs = (f"{1e3 * statistics.median(times[name]):.2f} ms" for name in (ours, peer))
-    verdict = "" if target is None else f"{target:g}x {'met' if ratio >= target else 'MISSED'}"
+    verdict = "" if target is None else f"{target:.3g}x {'met' if ratio >= target else 'MISSED'}"
     print(f"{work:<44}{mine:>11}  {peer:<30}{theirs:>11}{ratio:>9.2f}x  {verdict}", flush=True)
 
 

@@ -104,5 +104,5 @@ def main() -> None:
     others = {"290M": workloads.transformer(1620), "200 tiny": workloads.TINY[:200], "2,000 tiny": workloads.TINY}
     for label, shapes in others.items():
         costs += safe_step(label, shapes, 5)
-        torch_unscale(label, shapes, None)
+        torch_unscale(label, shapes, 1 if shapes is workloads.TINY else None)
     print(f"\n{'JAX safe AdamW step':<44}{'compile':>11}  temporaries / parameters", *costs, sep="\n")

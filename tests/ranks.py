@@ -2,14 +2,16 @@
 
 import atexit
 import functools
+import importlib.util
 import multiprocessing
 import os
 import pickle
-import runpy
 import socket
+import sys
 import tempfile
 import traceback
 from multiprocessing.connection import wait
+from pathlib import Path
 
 _pools = {}
 
@@ -82,4 +84,8 @@ def _serve(framework, count, rank, address, pipe):
 
 @functools.cache
 def _defined_in(path):
-    return runpy.run_path(path)
+    """As a real module, which torch.compile must be able to import."""
+    spec = importlib.util.spec_from_file_location(f"on_ranks_{Path(path).stem}", path)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return vars(module)

@@ -51,7 +51,7 @@ def _in_fp8(a: QTensor[Tensor], b: QTensor[Tensor], ends: Tensor, fast_accumulat
         a_scale = a.scale.flatten()
     else:
         a_scale, b_scale = a.scale[..., 0].expand(count, a.data.shape[0]).flatten(), b_scale.flatten()
-    operands = a.data, b.data.mT, a_scale.contiguous(), b_scale
+    operands = a.data.contiguous(), b.data.contiguous().mT, a_scale.contiguous(), b_scale
     return tensors.scaled_grouped_mm(*operands, ends, out_dtype=torch.bfloat16, use_fast_accum=fast_accumulation)
 
 

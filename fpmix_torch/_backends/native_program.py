@@ -69,7 +69,8 @@ class Program:
             tensors.insert(-1, step(*[tensors[position].reshape(shape) for position, shape in operands]))
         arrays = [*map(Tensor.contiguous, self._in_use(tensors))]
         if ends is not None:
-            ends = ends.to(torch.int32).contiguous()
+            # What is out of range stays so.
+            ends = (ends if ends.dtype is torch.int32 else ends.clamp(-1, 2**31 - 1).int()).contiguous()
         addresses = self._addresses.pack(*map(Tensor.data_ptr, arrays))
         offsets = None if ends is None else ends.data_ptr()
         operators.run("run_program", self._device, self._header, addresses, offsets, workspace=self._workspace)

@@ -1,10 +1,13 @@
 """What a policy needs of `torch.compile`'s tracer, beyond `torch.compiler`."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from types import FunctionType
 
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._functorch import config
 from torch._ops import HigherOrderOperator
 
 # The body of a checkpoint or a `cond` may change nothing outside it, and the tracer counts entering a mode as such a
@@ -26,3 +29,22 @@ def trace_only_inline(function: Callable[..., object], its_callees_too: bool) ->
     """
     callees = FrameAction.SKIP if its_callees_too else FrameAction.DEFAULT
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, callees))
+
+
+def with_own_code(function: Callable[..., object], name: str, qualified_name: str) -> Callable[..., object]:
+    """A copy of a plain function that has its own room for compilations, which the tracer keeps in the code object."""
+    return FunctionType(function.__code__.replace(co_qualname=qualified_name), function.__globals__, name)
+
+
+@contextlib.contextmanager
+def backward_without_autocast() -> Iterator[None]:
+    """For whatever gets compiled in here.
+
+    By default, code that is compiled under autocast has its backward narrowed too, even where forward turned autocast
+    off. A float32 product would then get 16-bit gradients, which it does not in eager code.
+    """
+    before, config.backward_pass_autocast = config.backward_pass_autocast, "off"
+    try:
+        yield
+    finally:
+        config.backward_pass_autocast = before

@@ -7,8 +7,8 @@ public says whether a module has run.
 from torch import nn
 
 
-def is_sharded(module: nn.Module) -> bool:
-    """Whether `fully_shard` was called on this very module."""
+def is_sharded(module: nn.Module | type[nn.Module]) -> bool:
+    """Whether `fully_shard` was called on this very module, or made this class."""
     return hasattr(module, "_get_fsdp_state")
 
 

@@ -19,7 +19,11 @@ def multiply(layer: Layer, x: Tensor, w: Tensor, ends: Tensor | None, latest: La
     if is_exporting():
         for_inference = layer._replace(wants_dx=False, wants_dw=False)
         return _without_gradients(_traced_forward(for_inference, x.detach(), w.detach(), ends)[0], x, w)
-    return _TracedProduct.apply(x, w, ends, layer)[0]
+    if layer.is_grouped or x.ndim == 2:
+        return _TracedProduct.apply(x, w, ends, layer)[0]
+    # torch 2.11 loses count of a function's results if it computes with dynamic sizes.
+    y = _TracedProduct.apply(x[None] if x.ndim == 1 else x.flatten(0, -2), w, ends, layer)[0]
+    return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 def _traced_forward(layer: Layer, x: Tensor, w: Tensor, ends: Tensor | None) -> list[Any]:
@@ -86,7 +90,7 @@ class _TracedProduct(torch.autograd.Function):
         y, *arrays = _traced_forward(layer, x, w, ends)
         # torch 2.11 silently gives zero gradients if an earlier step here made this very tensor,
         # as it did when `.to(dtype)` had nothing to do, or an operation worked in place.
-        y = y.clone() if torch.compiler.is_compiling() else y.detach()
+        y = y.clone() if torch.compiler.is_compiling() else y
         return y, y.new_zeros(()), *passes.saved_of(arrays)
 
     @staticmethod

@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from fpmix_core.policy.casting import cast_tensors
 from fpmix_kernels.pickling import pickled_as
+from fpmix_torch._compat import dynamo, fsdp
 from fpmix_torch._compat.function_modes import mode_at, mode_count
 from fpmix_torch._policy import functions, marks, stock_layers
 from fpmix_torch._policy.functions import Args, Kwargs
@@ -49,16 +50,20 @@ class Forward:
         self.wrapping = wrapping
         self.prefix = prefix
         self.is_root = not prefix
-        self.shortcut = stock_layers.shortcut_for(self._class) if own is None else None
+        self.shortcut = stock_layers.shortcut_for(type(module)) if own is None else None
+        self.was_sharded = fsdp.is_sharded(type(module))
+        self.examples: dict[str, str] = {}
+        """What compiled code calls each of the module's own parameters."""
         self.ran_without_autocast = False
         """Whether the model has ever turned autocast off around this module."""
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("own", "wrapping", "prefix", "ran_without_autocast")
+        kept = ("own", "wrapping", "prefix", "examples", "ran_without_autocast")
         return {"module": self.module(), **{name: getattr(self, name) for name in kept}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Forward.__init__(self, state["module"], state["own"], state["wrapping"], state["prefix"])
+        self.examples = state.get("examples", {})
         self.ran_without_autocast = state["ran_without_autocast"]
 
     def module(self) -> nn.Module:
@@ -91,6 +96,22 @@ class Forward:
         """torch.export asks for it."""
         return self.forward.__code__
 
+    def has_new_parameters(self, module: nn.Module) -> bool:
+        """FSDP2 swaps those of its module's parts too. It changes that module's class."""
+        is_sharded = self.was_sharded or type(module) is not self._class
+        return marks.has_unmarked_within(module) if is_sharded else marks.has_unmarked(module)
+
+    def mark_new_parameters(self, module: nn.Module) -> None:
+        if is_dynamo_compiling():
+            for part in module.modules():
+                examples = getattr(getattr(part, REBOUND, None), "examples", {})
+                for name, parameter in part.named_parameters(recurse=False):
+                    if name in examples:
+                        marks.mark_for_compiled_code(parameter, examples[name])
+            if not marks.has_unmarked_within(module):
+                return
+        self.wrapping.mark_parameters(module, self.prefix)
+
     def enter(self, args: Args, kwargs: Kwargs) -> object:
         """Runs a module that is not under its policy yet."""
         module, mode, wrapping = self.module(), active_mode(), self.wrapping
@@ -106,10 +127,13 @@ class Forward:
         if wrapping.needs_weights or (mode is not None and mode.tracks):
             # Without rules, a parameter's name decides nothing.
             renews_names = bool(wrapping.policy.rules) and (self.is_root or not is_dynamo_compiling())
-            if renews_names or wrapping.is_a_trial or marks.has_unmarked_within(module):
+            if renews_names or wrapping.is_a_trial or (mode is not None and mode.rows is not None):
                 wrapping.mark_parameters(module, self.prefix)
+            elif marks.has_unmarked_within(module):
+                self.mark_new_parameters(module)
         dtype = DTYPES[wrapping.ambient] if enabled else None
-        with torch.autocast(device, dtype=dtype, enabled=enabled), entered(wrapping, device):
+        for_compiled_parts = contextlib.nullcontext() if is_dynamo_compiling() else dynamo.backward_without_autocast()
+        with torch.autocast(device, dtype=dtype, enabled=enabled), entered(wrapping, device), for_compiled_parts:
             output = run_forward(module, self.own, args, kwargs)
         if self.is_root:
             return cast_tensors(torch, output, wrapping.policy.output)
@@ -135,8 +159,8 @@ def _forward(self: Any, /, *args: object, **kwargs: object) -> object:
         result = self.shortcut(mode, module, args[0])
         if result is not None:
             return result
-    if mode.tracks and marks.has_unmarked(module):
-        wrapping.mark_parameters(module, self.prefix)
+    if mode.tracks and self.has_new_parameters(module):
+        self.mark_new_parameters(module)
     return run_forward(module, self.own, args, kwargs)
 
 
@@ -146,9 +170,8 @@ def _function_of_class(cls: type[nn.Module]) -> Callable[..., object]:
 
 
 def _function_like(original: Callable[..., object], is_bound: bool) -> Callable[..., object]:
-    """`_forward`, with the original's signature, and with code of its own, since torch.compile counts by the code."""
-    name = getattr(original, "__qualname__", "forward")
-    function: Any = FunctionType(_forward.__code__.replace(co_qualname=name), globals(), "forward")
+    """`_forward`, with the original's signature."""
+    function: Any = dynamo.with_own_code(_forward, "forward", getattr(original, "__qualname__", "forward"))
     function.__doc__ = original.__doc__
     # Not `__wrapped__`, which Accelerate follows to take off what others have put around a `forward`.
     with contextlib.suppress(ValueError):  # A built-in function may have no signature.
@@ -176,6 +199,8 @@ def put_on(module: nn.Module, wrapping: Wrapping, prefix: str) -> None:
     if (earlier := attributes.get(REBOUND)) not in (None, replaced):
         # Another library's function lies around the earlier one, and will call it with the module.
         rebound = Forward(module, earlier.own, wrapping, prefix)
+    for path, _ in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
+        rebound.examples[path.rpartition(".")[2]] = wrapping.example_for(path)
     attributes.update({"forward": forward.forward, REBOUND: rebound})
 
 

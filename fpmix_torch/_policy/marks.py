@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fpmix_core.policy.weights import CONSTANT, Kind, Origin, is_thin, of_result
+from fpmix_torch._compat import traced_tensors
 from fpmix_torch._compat.modules import own_modules, own_parameters
 from fpmix_torch._policy.functions import tensors_in
 
@@ -30,8 +31,9 @@ def _attribute() -> str:
 
 
 def mark_of(x: Tensor, attribute: str = MARK) -> Mark | None:
-    mark = getattr(x, attribute, None)
-    if mark is not None or torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling():
+        return getattr(traced_tensors.holder_of(x, attribute), attribute, None)
+    if (mark := getattr(x, attribute, None)) is not None:
         return mark
     # `vmap` and `grad` wrap their arguments. Only the mark is read from what is inside, which is safe.
     inside = torch.func.debug_unwrap(x, recurse=False)
@@ -67,9 +69,15 @@ def mark_parameter(parameter: Tensor, marks: Marks, is_lasting: bool) -> None:
         _set(parameter, _COMPILED_MARK, marks[1])
 
 
+def mark_for_compiled_code(parameter: Tensor, example: str) -> None:
+    _set(parameter, _COMPILED_MARK, tuple(of_parameter(parameter, (example,))))
+
+
 def _set(x: Tensor, attribute: str, mark: Mark | None) -> None:
     # Compiled code may not write to a tensor from outside a checkpoint.
-    if getattr(x, attribute, None) != mark:
+    if (mark_of(x, attribute) if mark is None else getattr(x, attribute, None)) != mark:
+        if torch.compiler.is_dynamo_compiling():
+            traced_tensors.allow_attributes(x)
         setattr(x, attribute, mark)
 
 

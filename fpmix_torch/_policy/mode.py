@@ -86,7 +86,7 @@ class PolicyMode(TorchFunctionMode):
             with self:
                 return functions.COMPOSITES[func](types, args, kwargs)
         if is_dynamo_compiling() and dynamo.has_bodies(func):
-            return func(*[self._inside(x) if callable(x) else x for x in args], **kwargs)
+            return self._with_bodies(func, args, kwargs)
         if func is dot.dot_in:
             return self._fp8_product(args)
         if wrapping.observer is not None:
@@ -101,14 +101,20 @@ class PolicyMode(TorchFunctionMode):
             _mark(func, args, kwargs, result)
         return result
 
-    def _inside(self, body: Function) -> Function:
-        """A mode is lifted for the call that it handles, and so for the body of a compiled checkpoint or `cond`."""
+    def _with_bodies(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        """A mode is lifted for the call that it handles, and so for the bodies of a compiled checkpoint or `cond`."""
+        dtype, is_enabled = torch.get_autocast_dtype(self.device), torch.is_autocast_enabled(self.device)
 
-        def under_the_policy(args: Args, kwargs: Kwargs) -> object:
-            with self:
+        def under_the_policy(body: Function, args: Args, kwargs: Kwargs) -> object:
+            with torch.autocast(self.device, dtype, is_enabled), self:
                 return body(*args, **kwargs)
 
-        return lambda *args, **kwargs: dynamo.with_side_effects(under_the_policy, args, kwargs)
+        def inside(body: Function) -> Function:
+            return lambda *args, **kwargs: dynamo.with_side_effects(under_the_policy, body, args, kwargs)
+
+        # Their backward is traced here, and must not be narrowed.
+        with torch.autocast(self.device, enabled=False):
+            return func(*[inside(x) if callable(x) else x for x in args], **kwargs)
 
     def _product(self, call: ProductCall) -> object:
         device = "cpu" if call.factors[0].is_cpu else call.factors[0].device.type

@@ -7,6 +7,7 @@ returns `None` for anything unusual, and the layer then runs as any other does.
 import dis
 import functools
 from collections.abc import Callable, Hashable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -34,7 +35,6 @@ _LINEAR, _LINEAR_FORWARD = F.linear, nn.Linear.forward
 _RMS_NORM_NAMES = {"dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "variance_epsilon", "weight"}
 
 
-@functools.lru_cache(maxsize=256)
 def shortcut_for(cls: type[nn.Module]) -> Shortcut | None:
     if cls is nn.Linear:
         return _linear
@@ -46,7 +46,12 @@ def _is_stock_rms_norm(cls: type[nn.Module]) -> bool:
     if not (cls.__module__.startswith("transformers.models.") and cls.__name__.endswith("RMSNorm")):
         return False
     code = getattr(cls.forward, "__code__", None)
-    if code is None or code.co_freevars or not _RMS_NORM_NAMES.issuperset(code.co_names):
+    return code is not None and _does_no_more(code)
+
+
+@functools.cache
+def _does_no_more(code: CodeType) -> bool:
+    if code.co_freevars or not _RMS_NORM_NAMES.issuperset(code.co_names):
         return False
     return not any(instruction.argrepr.startswith("@") for instruction in dis.get_instructions(code))
 

@@ -109,10 +109,12 @@ class Wrapping:
         return self._marks[key]
 
     def _marks_for(self, name: str, parameter: Tensor) -> marks.Marks:
-        names = self.aliases.get(name, (name,))
-        pattern = _first_pattern(self.policy, names)
-        alike = (self.examples[pattern],) if pattern in self.examples else names
-        return tuple(marks.of_parameter(parameter, names)), tuple(marks.of_parameter(parameter, alike))
+        own, alike = self.aliases.get(name, (name,)), (self.example_for(name),)
+        return tuple(marks.of_parameter(parameter, own)), tuple(marks.of_parameter(parameter, alike))
+
+    def example_for(self, name: str) -> str:
+        """The name that compiled code knows this parameter by."""
+        return self.examples.get(_first_pattern(self.policy, self.aliases.get(name, (name,))), name)
 
 
 def wrapping_for(model: nn.Module, policy: Policy) -> Wrapping:

@@ -44,7 +44,11 @@ def layer(function, in_torch=None, shape=(8, 8)):
 
 
 def without_autocast(function):
-    return torch.autocast("cpu", enabled=False)(function)
+    def call(*args):
+        with torch.autocast("cpu", enabled=False):
+            return function(*args)
+
+    return call
 
 
 def exactly(a, b):
@@ -196,6 +200,16 @@ def test_wrap(policy, Model):
     if policy == "bf16":
         wanted["written in 16 bits"] = AS_WRITTEN
     assert found == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["bf16", "fp8"])
+def test_torch_compile_decides_as_eager_code_does(policy):
+    rows = to_torch(ROWS)
+    cases = CASES | {"rows that are looked up": layer(None, lambda x, w: x @ F.embedding(rows, w))}
+    model, x = fpmix_torch.wrap(InTorch(cases), policy), to_torch(X)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    assert [name for name, a, b in zip(cases, compiled, model(x), strict=True) if not torch.equal(a, b)] == []
 
 
 @pytest.mark.parametrize("Model", [InJax, InTorch])

@@ -1,0 +1,75 @@
+"""Lets a tensor's attributes follow it through `torch.compile` as they do through eager code.
+
+These are only for code that is being traced. Each has a part that runs in the tracer, on the variables of the call.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.variables import TensorVariable
+from torch._dynamo.variables.base import AttributeMutationNew
+
+_VIEWS = ("T", "mT", "H", "mH", "real")
+
+
+def allow_attributes(x: Tensor) -> None:
+    """The tracer refuses them to the parts of a result such as `chunk`'s."""
+    comptime(_allow_attributes)
+
+
+def _allow_attributes(context: ComptimeContext) -> None:
+    tracer = _tracer(context)
+    variable = tracer.symbolic_locals["x"].realize()
+    if variable.mutation_type is None:
+        tracer.output.side_effects._track_obj(variable.as_proxy(), variable, mutation_type_cls=AttributeMutationNew)
+
+
+def holder_of(x: Tensor, attribute: str) -> Tensor:
+    """`x`, or the tensor whose attribute it would have got in eager code, if it was made where no function mode looked.
+
+    The tracer tells no mode of views such as `w.T`, nor of the rows of a tensor that is iterated over. And where an
+    operation returns its very operand, as `contiguous` may, the result is a new variable with no attributes.
+    """
+    found = x
+    comptime(_find_holder)
+    return found
+
+
+def _find_holder(context: ComptimeContext) -> None:
+    tracer = _tracer(context)
+    variable = tracer.symbolic_locals["x"].realize()
+    attribute, effects = context.get_local("attribute").as_python_constant(), tracer.output.side_effects
+    written = [holder for holder, attributes in effects.store_attr_mutations.items() if attribute in attributes]
+    if any(holder is variable for holder in written):
+        return
+    # By the fake value, since the body of a checkpoint has a node of its own for a tensor from outside.
+    holders = {
+        id(_value(holder.as_proxy().node)): holder
+        for holder in (*reversed(tracer.output.input_source_to_var.values()), *written)
+        # `isinstance` would make a lazy variable real, and guard on it.
+        if issubclass(type(holder), TensorVariable)
+    }
+    node = variable.as_proxy().node
+    while id(_value(node)) not in holders and _is_unseen_view(node):
+        node = node.args[0]
+    if id(_value(node)) in holders:
+        tracer.symbolic_locals["found"] = holders[id(_value(node))]
+
+
+def _tracer(context: ComptimeContext) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def _is_unseen_view(node: fx.Node) -> bool:
+    if node.target is torch._C._autograd._get_data_attr:
+        return True
+    if node.target not in (getattr, operator.getitem) or not isinstance(_value(node.args[0]), Tensor):
+        return False
+    return node.args[1] in _VIEWS if node.target is getattr else isinstance(node.args[1], int)
+
+
+def _value(node: object) -> object:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None

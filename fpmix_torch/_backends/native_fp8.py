@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from fpmix_kernels import abi, formats
-from fpmix_kernels.backends.native import arguments, blas_scales, library
-from fpmix_torch._backends import operators
+from fpmix_kernels.backends.native import arguments, blas_scales
+from fpmix_torch._backends import native_calls, native_recorder, operators
 from fpmix_torch._backends.operators import TYPES
 
 Tile = Sequence[int]
+
+_FORMAT_NAMES = {dtype: name for name, dtype in native_recorder.DTYPES.items()}
 
 
 def _described(
@@ -62,6 +64,9 @@ def _quantize(
     transposed: bool,
     lays_out: bool = False,
 ) -> list[Tensor]:
+    if given is None and x.ndim == 2 and x.is_contiguous():
+        cast = native_calls.Cast(_FORMAT_NAMES[dtype], arguments.as_block(tile), straight, transposed, lays_out)
+        return list(native_calls.run(cast, None, x))
     results = _quantized(x, given, dtype, tile, straight, transposed, lays_out)
     each = 3 if lays_out else 2
     sides = [
@@ -105,14 +110,8 @@ def _matmul_nt(
     a_blas_scale: Tensor | None = None,
     b_blas_scale: Tensor | None = None,
 ) -> Tensor:
-    a, a_scale, b, b_scale = map(aligned, (a, a_scale, b, b_scale))
-    a_blas_scale, b_blas_scale = (None if x is None else aligned(x) for x in (a_blas_scale, b_blas_scale))
-    out = multiplied(a, a_scale, a_tile, b, b_scale, b_tile, dtype)
-    operands = _described(a, a_scale, a_tile, a_blas_scale), _described(b, b_scale, b_tile, b_blas_scale)
-    workspace = library.matmul_workspace(a.device.type, operands[0][0], operands[1][0], TYPES[dtype])
-    flags = abi.FAST_ACCUMULATION if fast_accumulation else 0
-    operators.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], flags, workspace=workspace)
-    return out
+    product = native_calls.Product(arguments.as_block(a_tile), arguments.as_block(b_tile), dtype, fast_accumulation)
+    return native_calls.run(product, None, aligned(a), a_scale, a_blas_scale, aligned(b), b_scale, b_blas_scale)[0]
 
 
 def aligned(x: Tensor) -> Tensor:

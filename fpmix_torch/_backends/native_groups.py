@@ -1,21 +1,14 @@
 """The casts and products of stacks and groups as torch operators, for code that is traced. See `native_recorder`."""
 
-import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fpmix_kernels import formats, linear
-from fpmix_kernels.backends.native import library
+from fpmix_kernels import formats
 from fpmix_kernels.backends.native.arguments import as_block, as_tile
 from fpmix_kernels.formats import Block, QTensor, Sides
-from fpmix_torch._backends import native_program, native_recorder, operators
+from fpmix_torch._backends import native_calls, native_recorder, operators
 from fpmix_torch._backends.bf16 import WeightGradientInBf16
 from fpmix_torch._backends.native_fp8 import OPERANDS, Tile, aligned
-from fpmix_torch._backends.programs import Outline, Recordable
 
 
 class GroupKernels(WeightGradientInBf16):
@@ -41,52 +34,14 @@ class GroupKernels(WeightGradientInBf16):
         return self.matmul_nt(dy, w, dtype)
 
 
-def _run(function: Recordable, ends: Tensor | None, *arrays: Tensor) -> Sequence[Any]:
-    outlines = tuple((x.shape, x.dtype) for x in arrays)
-    return _recorded(function, outlines, arrays[0].device, _count(ends), library.load(arrays[0].device.type))(
-        ends, *arrays
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _recorded(
-    function: Recordable, outlines: tuple[Outline, ...], device: torch.device, groups: int | None, kernels: object
-) -> native_program.Program:
-    """A program suits only the library of `kernels` that it was recorded for."""
-    return native_program.Program(function, outlines, device, groups)
-
-
 def _count(ends: Tensor | None) -> int | None:
     return None if ends is None else ends.shape[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Cast:
-    format: str
-    block: Block
-    straight: bool
-    transposed: bool
-
-    def __call__(self, kernels: linear.Kernels, x: Any) -> list[Any]:
-        sides = kernels.quantize(x, self.format, self.block, self.straight, self.transposed)
-        return [part for q in sides if q is not None for part in (q.data, q.scale)]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Product:
-    blocks: tuple[Block, Block]
-    dtype: torch.dtype
-    fast_accumulation: bool
-
-    def __call__(self, kernels: linear.Kernels, a: Any, a_scale: Any, b: Any, b_scale: Any) -> list[Any]:
-        left, right = QTensor(a, a_scale, self.blocks[0]), QTensor(b, b_scale, self.blocks[1])
-        return [kernels.matmul_nt(left, right, self.dtype, self.fast_accumulation)]
 
 
 def _quantize(
     x: Tensor, ends: Tensor | None, format: str, tile: Tile, straight: bool, transposed: bool
 ) -> list[Tensor]:
-    return list(_run(_Cast(format, as_block(tile), straight, transposed), ends, x))
+    return list(native_calls.run(native_calls.Cast(format, as_block(tile), straight, transposed, False), ends, x))
 
 
 def _quantized(
@@ -110,8 +65,8 @@ def _matmul(
     ends: Tensor | None,
     fast_accumulation: bool,
 ) -> Tensor:
-    product = _Product((as_block(a_tile), as_block(b_tile)), dtype, fast_accumulation)
-    return _run(product, ends, aligned(a), a_scale, aligned(b), b_scale)[0]
+    product = native_calls.Product(as_block(a_tile), as_block(b_tile), dtype, fast_accumulation)
+    return native_calls.run(product, ends, aligned(a), a_scale, None, aligned(b), b_scale, None)[0]
 
 
 def _multiplied(

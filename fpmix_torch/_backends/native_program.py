@@ -44,16 +44,18 @@ class Program:
             if x.number not in places and x.number not in recorder.torch_steps:
                 places[x.number] = scratch, size
                 size += -(-math.prod(x.shape) * x.dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        self._allocations.append(_allocation((size,), torch.uint8, device, False))
+        if any(position == scratch for position, _ in places.values()):
+            self._allocations.append(_allocation((size,), torch.uint8, device, False))
         self._torch_steps: list[tuple[Callable[..., Tensor], list[tuple[int, Shape]]]] = []
         for number, (step, operands) in recorder.torch_steps.items():
-            places[number] = scratch + 1 + len(self._torch_steps), 0
+            places[number] = len(inputs) + len(self._allocations) + len(self._torch_steps), 0
             self._torch_steps.append((step, [(places[x.number][0], x.shape) for x in operands]))
 
         # A call's list of tensors ends in `None`. Two positions or more make a getter give a tuple.
         self._results = operator.itemgetter(*[-1 if x is None else places[x.number][0] for x in results], -1)
-        in_use = sorted({scratch, *[places[x.number][0] for step in recorder.steps for x in step.arrays if x]})
-        self._in_use, self._addresses = operator.itemgetter(*in_use, scratch), struct.Struct(f"{len(in_use) + 1}Q")
+        in_use = sorted({places[x.number][0] for step in recorder.steps for x in step.arrays if x is not None})
+        self._in_use = operator.itemgetter(*in_use) if in_use else lambda _: ()
+        self._addresses = struct.Struct(f"{len(in_use)}Q")
         self._steps = array.array("q")
         for recorded in recorder.steps:
             found = [(-1, 0) if x is None else places[x.number] for x in recorded.arrays]

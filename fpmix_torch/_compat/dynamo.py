@@ -1,14 +1,20 @@
 """What a policy needs of `torch.compile`'s tracer, beyond `torch.compiler`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from types import FunctionType
+from typing import Any
 
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._functorch import config
 from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
+
+from fpmix_torch._compat import function_modes
 
 # The body of a checkpoint or a `cond` may change nothing outside it, and the tracer counts entering a mode as such a
 # change, even if the body leaves it again. `with_side_effects(function, *args)` lifts that check.
@@ -20,6 +26,46 @@ _WITH_BODIES = ("tag_activation_checkpoint", "cond", "while_loop")
 def has_bodies(func: object) -> bool:
     """Whether it is the operator that stands for a checkpoint or for control flow. Its functions are arguments."""
     return isinstance(func, HigherOrderOperator) and func.__name__ in _WITH_BODIES
+
+
+class TracedMode(TorchFunctionMode):
+    """A mode whose work is all in the graph once it has been traced.
+
+    torch leaves a mode in force while the graph runs, so it would handle the compiler's own calls a second time.
+    """
+
+    def before_a_graph(self) -> None:
+        """Is called as the mode is lifted."""
+
+
+def lift_traced_modes_for_this_graph() -> None:
+    """For a `TracedMode` to call while it is being traced."""
+    comptime(_wrap_the_compiler)
+
+
+def _wrap_the_compiler(context: ComptimeContext) -> None:
+    output: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    # A mode that the traced code has entered itself is gone when the graph runs.
+    was_in_force = any(isinstance(mode, TracedMode) for mode in output.torch_function_mode_stack)
+    if was_in_force and "call_user_compiler" not in vars(output):
+        compile_graph = output.call_user_compiler
+        output.call_user_compiler = lambda *args: functools.partial(_without_traced_modes, compile_graph(*args))
+
+
+def _without_traced_modes(graph: Callable[..., object], *inputs: object) -> object:
+    modes = [function_modes.pop_mode() for _ in range(function_modes.mode_count())][::-1]
+    for mode in modes:
+        if isinstance(mode, TracedMode):
+            mode.before_a_graph()
+        else:
+            function_modes.push_mode(mode)
+    try:
+        return graph(*inputs)
+    finally:
+        for _ in range(function_modes.mode_count()):
+            function_modes.pop_mode()
+        for mode in modes:
+            function_modes.push_mode(mode)
 
 
 def trace_only_inline(function: Callable[..., object], its_callees_too: bool) -> None:

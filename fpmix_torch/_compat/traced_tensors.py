@@ -64,11 +64,15 @@ def _tracer(context: ComptimeContext) -> Any:
 
 
 def _is_unseen_view(node: fx.Node) -> bool:
-    if node.target is torch._C._autograd._get_data_attr:
+    # torch 2.11 iterates over a tensor by unbinding it.
+    if node.target is torch._C._autograd._get_data_attr or node.target == "unbind":
         return True
-    if node.target not in (getattr, operator.getitem) or not isinstance(_value(node.args[0]), Tensor):
+    if node.target not in (getattr, operator.getitem):
         return False
-    return node.args[1] in _VIEWS if node.target is getattr else isinstance(node.args[1], int)
+    whole, part = node.args[:2]
+    if not (isinstance(_value(whole), Tensor) or getattr(whole, "target", None) == "unbind"):
+        return False
+    return part in _VIEWS if node.target is getattr else isinstance(part, int)
 
 
 def _value(node: object) -> object:

@@ -20,6 +20,8 @@ from fpmix_torch._policy.functions import tensors_in
 
 MARK, _COMPILED_MARK = "_fpmix_origin", "_fpmix_compiled_origin"
 
+_NEVER_MARKED = frozenset({int, float, bool, slice, type(None), type(...), torch.dtype})
+
 # An `Origin` as a plain tuple, so that a saved parameter still loads with `weights_only=True`.
 Mark = tuple[Any, ...]
 # The ordinary one, and that for compiled code.
@@ -52,8 +54,14 @@ def origin(x: Tensor, attribute: str | None = None) -> Origin | None:
 
 def any_among(values: Iterable[Any]) -> bool:
     """Whether one of these, or of the lists among them, has a mark of its own. This runs for every operation."""
-    for value in values:  # noqa: SIM110 (a generator takes twice as long)
-        if any_among(value) if isinstance(value, (list, tuple)) else hasattr(value, MARK):
+    for value in values:
+        kind = type(value)
+        if kind is Tensor:
+            if hasattr(value, MARK):
+                return True
+        elif kind not in _NEVER_MARKED and (
+            any_among(value) if issubclass(kind, (list, tuple)) else hasattr(value, MARK)
+        ):
             return True
     return False
 

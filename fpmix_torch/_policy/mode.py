@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
 from fpmix_core.policy.decision import Decision, Description, Exemption, Form, decide
 from fpmix_core.policy.explanation import Untouched
@@ -29,14 +28,17 @@ _GET_ITEM = Tensor.__getitem__
 _NO_TENSORS = frozenset({torch.Size, torch.dtype, torch.device, int, bool})
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_ordinary(func: Function) -> bool:
-    """Whether a policy need only run it, and follow the weights through it."""
+# Those that a policy need only run, and follow the weights through. It learns them as it meets them.
+_ORDINARY: set[Function] = set()
+
+
+def _learn(func: Function) -> None:
     is_special = func in functions.PRODUCTS or func in functions.COMPOSITES or func in half_weights.HANDLERS
-    return not is_special and functions.only_reads(func)
+    if not is_special:
+        _ORDINARY.add(func)
 
 
-class PolicyMode(TorchFunctionMode):
+class PolicyMode(dynamo.TracedMode):
     """One per thread at most. A nested model with a policy of its own swaps `wrapping` while it runs."""
 
     def __init__(self, wrapping: Wrapping, device: str) -> None:
@@ -53,14 +55,21 @@ class PolicyMode(TorchFunctionMode):
         self.usual_wrapping = None if wrapping.passive or wrapping.is_a_trial else wrapping
         """`None` if no operation may take a quick path."""
 
+    def before_a_graph(self) -> None:
+        self.latest.entry = None
+
     def __torch_function__(
         self, func: Function, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         """Every operation of the model comes here, and so does each look at a shape. Most must be quick to pass."""
         if is_dynamo_compiling():
+            dynamo.lift_traced_modes_for_this_graph()
             return self._handle(func, types, args, kwargs or {})
-        if self.usual_wrapping is None or not (_is_ordinary(func) or (func is _GET_ITEM and type(args[0]) is Tensor)):
-            if not (functions.only_reads(func) or func is dot.dot_in) or (kwargs and _writes(kwargs)):
+        is_ordinary = func in _ORDINARY or (func is _GET_ITEM and type(args[0]) is Tensor)
+        if not is_ordinary or self.usual_wrapping is None:
+            if functions.only_reads(func) and not (kwargs and _writes(kwargs)):
+                _learn(func)
+            elif func is not dot.dot_in:
                 self.latest.entry = None
             return self._handle(func, types, args, kwargs or {})
         if kwargs:

@@ -31,6 +31,7 @@ Shortcut = Callable[[PolicyMode, Any, Any], Tensor | None]
 
 _AUTOCAST, _IN_GENERAL = "as autocast does", "as any module"
 _LINEAR, _LINEAR_FORWARD = F.linear, nn.Linear.forward
+_ELEMENTWISE = (nn.Dropout, nn.GELU, nn.ReLU, nn.SiLU)
 # All that the usual RMSNorm of Hugging Face's models does, besides arithmetic on single values.
 _RMS_NORM_NAMES = {"dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "variance_epsilon", "weight"}
 
@@ -38,6 +39,8 @@ _RMS_NORM_NAMES = {"dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "v
 def shortcut_for(cls: type[nn.Module]) -> Shortcut | None:
     if cls is nn.Linear:
         return _linear
+    if cls in _ELEMENTWISE or (cls.__module__, cls.__name__) == ("transformers.activations", "SiLUActivation"):
+        return functools.partial(_elementwise, cls.forward)
     return functools.partial(_rms_norm, cls.forward) if _is_stock_rms_norm(cls) else None
 
 
@@ -65,6 +68,17 @@ def _rms_norm(forward: Callable[..., Tensor], mode: PolicyMode, layer: nn.Module
     try:
         if mode.tracks and (hasattr(x, MARK) or x.numel() <= gain.numel() or are_transforms_active()):
             return None
+        return forward(layer, x)
+    finally:
+        push_mode(mode)
+
+
+def _elementwise(forward: Callable[..., Tensor], mode: PolicyMode, layer: nn.Module, x: object) -> Tensor | None:
+    is_usual = type(x) is Tensor and type(layer).forward is forward and not vars(layer).get("inplace")
+    if not is_usual or hasattr(x, MARK) or are_transforms_active():
+        return None
+    pop_mode()
+    try:
         return forward(layer, x)
     finally:
         push_mode(mode)

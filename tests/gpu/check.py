@@ -34,9 +34,12 @@ SUITES = {
     "unscale": ["tests/on_jax/test_unscale.py", "tests/on_torch/test_unscale.py"],
     "scaling": ["tests/both/test_scaling_parity.py"],
     "casts": ["tests/both/test_fp8_casts.py"],
-    "products": ["tests/both/test_fp8_products.py"],
+    "products": ["tests/both/test_fp8_products.py", "tests/on_torch/test_experts.py"],
     "Adam": ["tests/both/test_adam.py"],
-    "streams, graphs and Inductor": ["tests/gpu/test_device.py"],
+    "streams, graphs and Inductor": [
+        "tests/gpu/test_device.py",
+        "tests/on_torch/test_compile.py::test_inductor_fuses_a_cast_into_its_neighbour_with_the_same_codes",
+    ],
 }
 # On a CPU `make test` has run the suites in full, so a test or two of each shows that this script works.
 ON_A_CPU = "finds_one_bad or resumes or a_scalar or rounded_once or changes_nothing or pallas_product"

@@ -18,6 +18,7 @@ from fpmix_core.policy.recipe import choice_for
 from fpmix_kernels.backends.entry import Work
 from fpmix_kernels.backends.selection import Request
 from fpmix_torch._backends import choice as in_torch
+from fpmix_torch._backends import grouped_products
 from support import DEVICE, PRODUCT_ERROR, assert_same_bits, normal, relative_error, to_torch
 
 needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -90,6 +91,29 @@ def test_work_stays_on_a_side_stream():
         actual = training.run(late_step, range(6))
     torch.cuda.synchronize()
     assert_same_bits(actual, expected)
+
+
+@needs_a_gpu
+def test_grouped_experts_run_in_fp8_with_no_sync():
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(to_torch(normal(0, 4, 64, 128)))
+
+        def forward(self, x, ends):
+            return torch.nn.functional.grouped_mm(x, self.w.mT, offs=ends)
+
+    if torch.cuda.get_device_capability(0)[0] != 9:
+        pytest.skip("torch has the grouped FP8 product only for Hopper")
+    model, x = fpmix_torch.wrap(Experts(), "fp8:rowwise"), to_torch(normal(1, 100, 128)).requires_grad_()
+    ends = to_torch(np.int32([3, 3, 70, 100]))
+    model(x, ends).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(x, ends).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert grouped_products.why_no_fp8_kernel(x.device) is None
 
 
 @needs_a_gpu

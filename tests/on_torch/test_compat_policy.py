@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from fpmix_core import _compat as in_core
-from fpmix_torch._compat import autograd_nodes, function_modes, modules, recomputation
+from fpmix_torch._compat import autograd_nodes, eager, function_modes, modules, onednn, recomputation, tensors
 
 
 class Recorder(TorchFunctionMode):
@@ -35,6 +36,28 @@ def test_the_active_modes_are_listed_except_inside_a_call_that_one_handles():
         assert function_modes.active_modes() == [outer, inner]
         assert torch.zeros(()) == [outer]
     assert function_modes.active_modes() == []
+
+
+def test_a_mode_that_is_popped_sees_nothing():
+    with Recorder() as outer, Recorder() as inner:
+        assert function_modes.mode_at(function_modes.mode_count() - 1) is inner is function_modes.pop_mode()
+        torch.zeros(())
+        function_modes.push_mode(inner)
+    assert (outer.seen, inner.seen) == ([torch.zeros], [])
+
+
+def test_what_stands_between_a_call_and_its_kernel_is_told():
+    x = torch.ones(2)
+    assert eager.is_direct() and eager.is_plain(x) and tensors.base_of(x[:1]) is tensors.base_of(x) is x
+    assert not any(map(eager.is_plain, (torch._neg_view(x), torch._efficientzerotensor(2), x.to_sparse())))
+    found = []
+    torch.vmap(lambda row: found.append((eager.is_direct(), eager.is_plain(row))) or row)(x)
+    with FlopCounterMode(display=False):
+        found.append((eager.is_direct(), eager.is_checkpointing_selectively()))
+    with create_selective_checkpoint_contexts([])[0]:
+        assert eager.is_checkpointing_selectively()
+    assert found == [(False, False)] * 2
+    assert isinstance(onednn.has_bf16_products(), bool)
 
 
 def test_a_mode_sees_grouped_mm_and_weight_norm_under_these_names():

@@ -16,6 +16,7 @@ import fpmix_torch
 from fpmix_torch import Policy, explain, wrap
 from fpmix_torch._backends import fused_casts
 from fpmix_torch._ops.fp8 import Kernels
+from fpmix_torch._policy.forward import forward_of
 from ranks import on_ranks
 from support import DEVICE, assert_same_bits, normal, relative_error, to_torch
 
@@ -117,6 +118,17 @@ def test_the_policy_holds_in_a_compiled_checkpoint_or_cond(kind):
     counter = compile_each(model)
     assert_same_bits(step(model), expected)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_policy_does_not_handle_a_compiled_graphs_operations_again(backend):
+    model = blocks(Policy("fp32", rules={"*.up.*": "bf16"}), 2)
+    expected = step(copy.deepcopy(model))
+    compile_each(model, backend)
+    with torch.device(DEVICE):
+        assert_same_bits(step(model), expected)
+    # Eager code remembers each decision that it makes.
+    assert not forward_of(model).wrapping.routes
 
 
 WEIGHTS = {

@@ -6,7 +6,6 @@ These are only for code that is being traced. Each has a part that runs in the t
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.variables import TensorVariable
@@ -65,7 +64,7 @@ def _tracer(context: ComptimeContext) -> Any:
 
 def _is_unseen_view(node: fx.Node) -> bool:
     # torch 2.11 iterates over a tensor by unbinding it.
-    if node.target is torch._C._autograd._get_data_attr or node.target == "unbind":
+    if getattr(node.target, "__name__", node.target) in ("_get_data_attr", "unbind"):
         return True
     if node.target not in (getattr, operator.getitem):
         return False

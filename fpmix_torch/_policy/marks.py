@@ -24,6 +24,7 @@ _NEVER_MARKED = frozenset({int, float, bool, slice, type(None), type(...), torch
 
 # An `Origin` as a plain tuple, so that a saved parameter still loads with `weights_only=True`.
 Mark = tuple[Any, ...]
+_SIZE = Origin._fields.index("size")
 # The ordinary one, and that for compiled code.
 Marks = tuple[Mark, Mark]
 
@@ -98,11 +99,16 @@ def has_unmarked(module: nn.Module) -> bool:
 
 
 def has_unmarked_within(module: nn.Module) -> bool:
-    """Its submodules' parameters too."""
+    """Its submodules' parameters too. One that has been resized in place counts as new."""
     for part in own_modules(module).values():
         if part is not None and has_unmarked_within(part):
             return True
-    return has_unmarked(module)
+    for parameter in own_parameters(module).values():
+        if parameter is not None:
+            mark = mark_of(parameter, _attribute())
+            if mark is None or mark[_SIZE] != parameter.numel():
+                return True
+    return False
 
 
 def mark_result(kind: Kind, operands: Sequence[Tensor], result: object) -> None:

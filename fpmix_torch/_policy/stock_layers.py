@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpmix_core.policy.weights import Origin
+from fpmix_torch._compat import dynamo
 from fpmix_torch._compat.eager import are_transforms_active
 from fpmix_torch._compat.function_modes import pop_mode, push_mode
 from fpmix_torch._compat.modules import own_parameters
@@ -130,3 +131,7 @@ def _way_for(mode: PolicyMode, x: Tensor, weight: nn.Parameter, bias: Tensor | N
         return layer if as_taken is weight else _IN_GENERAL
     is_autocast = route.autocast_suffices and torch.get_autocast_dtype(mode.device) is DTYPES[route.ambient]
     return _AUTOCAST if is_autocast else _IN_GENERAL
+
+
+for _shortcut in (_linear, _rms_norm, _elementwise):
+    dynamo.trace_only_inline(_shortcut, its_callees_too=True)

@@ -139,6 +139,17 @@ def test_an_input_that_changes_is_cast_again(change, context):
         assert_same_bits(model(X)[1:], wrap(Projections(), "fp8")(changed)[1:])
 
 
+def test_a_weight_that_has_grown_is_still_known_when_it_is_masked():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            return x @ (self.weight * x.new_ones(self.weight.shape)).T
+
+    model, grown = wrap(Masked(32, 2), "fp8"), wrap(Masked(32, 9), "fp8")
+    model(X)
+    model.weight.data = grown.weight.data
+    assert_same_bits(model(X), grown(X))
+
+
 def test_a_selective_checkpoint_may_keep_the_casts():
     class Model(Projections):
         def forward(self, x):

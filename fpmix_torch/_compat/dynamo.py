@@ -1,8 +1,8 @@
 """What a policy needs of `torch.compile`'s tracer, beyond `torch.compiler`."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -38,18 +38,26 @@ class TracedMode(TorchFunctionMode):
         """Is called as the mode is lifted."""
 
 
-def lift_traced_modes_for_this_graph() -> None:
-    """For a `TracedMode` to call while it is being traced."""
+def prepare_this_graph() -> None:
+    """For a `TracedMode` to call while it is being traced. It changes how this one graph is compiled and run."""
     comptime(_wrap_the_compiler)
 
 
 def _wrap_the_compiler(context: ComptimeContext) -> None:
     output: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if "call_user_compiler" not in vars(output):
+        output.call_user_compiler = functools.partial(_compiled, weakref.ref(output))
+
+
+def _compiled(reference: Callable[[], Any], *args: object) -> Callable[..., object]:
+    output = reference()
+    # By default a graph that is compiled under autocast has its backward narrowed too, even where forward turned
+    # autocast off. A float32 product would then get 16-bit gradients, which it does not in eager code.
+    with config.patch(backward_pass_autocast="off"):
+        graph = type(output).call_user_compiler(output, *args)
     # A mode that the traced code has entered itself is gone when the graph runs.
     was_in_force = any(isinstance(mode, TracedMode) for mode in output.torch_function_mode_stack)
-    if was_in_force and "call_user_compiler" not in vars(output):
-        compile_graph = output.call_user_compiler
-        output.call_user_compiler = lambda *args: functools.partial(_without_traced_modes, compile_graph(*args))
+    return functools.partial(_without_traced_modes, graph) if was_in_force else graph
 
 
 def _without_traced_modes(graph: Callable[..., object], *inputs: object) -> object:
@@ -80,17 +88,3 @@ def trace_only_inline(function: Callable[..., object], its_callees_too: bool) ->
 def with_own_code(function: Callable[..., object], name: str, qualified_name: str) -> Callable[..., object]:
     """A copy of a plain function that has its own room for compilations, which the tracer keeps in the code object."""
     return FunctionType(function.__code__.replace(co_qualname=qualified_name), function.__globals__, name)
-
-
-@contextlib.contextmanager
-def backward_without_autocast() -> Iterator[None]:
-    """For whatever gets compiled in here.
-
-    By default, code that is compiled under autocast has its backward narrowed too, even where forward turned autocast
-    off. A float32 product would then get 16-bit gradients, which it does not in eager code.
-    """
-    before, config.backward_pass_autocast = config.backward_pass_autocast, "off"
-    try:
-        yield
-    finally:
-        config.backward_pass_autocast = before

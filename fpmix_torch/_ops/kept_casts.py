@@ -26,6 +26,11 @@ def _changes(x: Tensor) -> int:
     return 0 if x.is_inference() else version(x)
 
 
+def _state(w: Tensor) -> Hashable:
+    """Assigning to `.data` counts as no change, but it moves the weight."""
+    return _changes(w), w.data_ptr() if type(w) in _REAL else None
+
+
 class LatestInput:
     """The cast that q, k and v share. Its owner clears it at any operation that could change a tensor unseen."""
 
@@ -51,16 +56,16 @@ class Weights:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         # Held, so that no other tensor gets one of these ids.
         self.parameters = {id(parameter): parameter for parameter in parameters}
-        self.casts: dict[Hashable, tuple[int, Any]] = {}
+        self.casts: dict[Hashable, tuple[Hashable, Any]] = {}
         self.was_used = False
 
     def find(self, w: Tensor, place: Hashable) -> Any:
         self.was_used = True
-        changes, cast = self.casts.get((id(base_of(w)), place), (None, None))
-        return cast if changes == _changes(w) else None
+        state, cast = self.casts.get((id(base_of(w)), place), (None, None))
+        return cast if state == _state(w) else None
 
     def keep(self, w: Tensor, place: Hashable, cast: object) -> None:
-        self.casts[id(base_of(w)), place] = _changes(w), cast
+        self.casts[id(base_of(w)), place] = _state(w), cast
 
 
 # Not one list for each thread: on a GPU, autograd recomputes a checkpoint on a thread of its own.

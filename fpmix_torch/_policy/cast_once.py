@@ -15,8 +15,8 @@ def cast_weights_once(model: nn.Module) -> Iterator[None]:
     """Inside it, each of the model's weights is cast at its first product, and later products use that cast.
 
     Put it around a step's microbatches, or around `generate`. Until it ends, the casts take 2 bytes for each parameter,
-    or 1 for FP8 without gradients. An optimizer's step or an ordinary in-place change renews them. A change through
-    `.data` is not seen. Compiled code and FSDP2's gathered weights are cast at each call, as usual.
+    or 1 for FP8 without gradients. An optimizer's step or an ordinary in-place change renews them. Writing into
+    `.data`, as PEFT's `merge_adapter` does, is not seen. Compiled code and FSDP2's weights are cast at each call.
 
     Args:
         model: A wrapped module, or one with fpmix's FP8 layers.

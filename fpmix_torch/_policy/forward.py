@@ -132,8 +132,7 @@ class Forward:
             elif marks.has_unmarked_within(module):
                 self.mark_new_parameters(module)
         dtype = DTYPES[wrapping.ambient] if enabled else None
-        for_compiled_parts = contextlib.nullcontext() if is_dynamo_compiling() else dynamo.backward_without_autocast()
-        with torch.autocast(device, dtype=dtype, enabled=enabled), entered(wrapping, device), for_compiled_parts:
+        with torch.autocast(device, dtype=dtype, enabled=enabled), entered(wrapping, device):
             output = run_forward(module, self.own, args, kwargs)
         if self.is_root:
             return cast_tensors(torch, output, wrapping.policy.output)
@@ -182,11 +181,7 @@ def _function_like(original: Callable[..., object], is_bound: bool) -> Callable[
 
 
 def forward_of(module: nn.Module) -> Forward | None:
-    return _forward_in(vars(module))
-
-
-def _forward_in(attributes: dict[str, Any]) -> Forward | None:
-    forward = attributes.get("forward")
+    forward = vars(module).get("forward")
     forward = forward.__self__ if isinstance(forward, MethodType) else forward
     return forward if isinstance(forward, Forward) else None
 
@@ -204,11 +199,10 @@ def put_on(module: nn.Module, wrapping: Wrapping, prefix: str) -> None:
     attributes.update({"forward": forward.forward, REBOUND: rebound})
 
 
-def _break_cycle(attributes: dict[str, Any], _: object) -> None:
-    """Runs as the module dies."""
-    attributes.pop(REBOUND, None)
-    if _forward_in(attributes) is not None:
-        del attributes["forward"]
+def _break_cycle(attributes: dict[str, Any], _: object, names: tuple[str, ...] = ("forward", REBOUND)) -> None:
+    """Runs as the module dies. That may be at exit, when no global name is left."""
+    for name in names:
+        attributes.pop(name, None)
 
 
 def _device(module: nn.Module, args: Args, kwargs: Kwargs) -> str:

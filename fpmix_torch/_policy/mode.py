@@ -57,13 +57,15 @@ class PolicyMode(dynamo.TracedMode):
 
     def before_a_graph(self) -> None:
         self.latest.entry = None
+        # A checkpoint around compiled code must recompute it under this mode, or it would run another graph.
+        self._carry_into_checkpoints()
 
     def __torch_function__(
         self, func: Function, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         """Every operation of the model comes here, and so does each look at a shape. Most must be quick to pass."""
         if is_dynamo_compiling():
-            dynamo.lift_traced_modes_for_this_graph()
+            dynamo.prepare_this_graph()
             return self._handle(func, types, args, kwargs or {})
         is_ordinary = func in _ORDINARY or (func is _GET_ITEM and type(args[0]) is Tensor)
         if not is_ordinary or self.usual_wrapping is None:

@@ -24,6 +24,8 @@ from fpmix_torch._policy.products import Route
 # torch.compile cannot trace a glob, and need not.
 torch.compiler.assume_constant_result(rules.matches)
 
+_NO_RULE = -1
+
 
 class ProductObserver(Protocol):
     """What runs the products during an audit."""
@@ -48,8 +50,8 @@ class Wrapping:
     observer: ProductObserver | None = None
     has_thin_layers: bool = False
     """Whether a layer may have one input feature. Only its weight tells its product from a position table."""
-    examples: dict[str, str] = dataclasses.field(default_factory=dict)
-    """For each rule's pattern, a name that it is the first to match. "" stands for no rule."""
+    examples: dict[int, str] = dataclasses.field(default_factory=dict)
+    """For each result of `_run_of_rules`, the name of one parameter that has it."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -114,26 +116,32 @@ class Wrapping:
 
     def example_for(self, name: str) -> str:
         """The name that compiled code knows this parameter by."""
-        return self.examples.get(_first_pattern(self.policy, self.aliases.get(name, (name,))), name)
+        return self.examples.get(_run_of_rules(self.policy, self.aliases.get(name, (name,))), name)
 
 
 def wrapping_for(model: nn.Module, policy: Policy) -> Wrapping:
     functions.add_those_of_other_libraries()
     names: dict[int, list[str]] = {}
-    examples: dict[str, str] = {}
+    examples: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
-        examples.setdefault(_first_pattern(policy, (name,)), name)
+        examples.setdefault(_run_of_rules(policy, (name,)), name)
     if not policy.rules:
         # Then another model of the same class can use the same compiled code.
-        examples = {"": "weight"}
+        examples = {_NO_RULE: "weight"}
     aliases = {name: tuple(tied) for tied in names.values() if len(tied) > 1 for name in tied}
     return Wrapping(policy, aliases, has_thin_layers=any(map(_may_have_one_input, model.modules())), examples=examples)
 
 
-def _first_pattern(policy: Policy, names: tuple[str, ...]) -> str:
-    match = rules.first_match(policy.rules, names)
-    return "" if match is None else match[0]
+def _run_of_rules(policy: Policy, names: tuple[str, ...]) -> int:
+    """Where the rule for these names lies. Neighbours of one precision count as one rule, since their order is moot."""
+    start = 0
+    for position, (pattern, compute) in enumerate(policy.rules):
+        if compute != policy.rules[start][1]:
+            start = position
+        if any([rules.matches(pattern, name) for name in names]):
+            return start
+    return _NO_RULE
 
 
 def _may_have_one_input(module: nn.Module) -> bool:

@@ -61,8 +61,13 @@ def compile_each(modules, backend="aot_eager", fullgraph=True):
 
 @pytest.mark.parametrize(
     ("policy", "count"),
-    [("bf16", 1), (RULES, 1), (Policy("bf16", rules={"[38].down.*": "fp32"}), 2)],
-    ids=["bf16", "fp8 with a rule", "a rule for two blocks"],
+    [
+        ("bf16", 1),
+        (RULES, 1),
+        (Policy("bf16", rules={"[38].down.*": "fp32"}), 2),
+        (Policy("bf16", rules={f"{i}.up.*": "fp32" for i in range(10)}), 1),
+    ],
+    ids=["bf16", "fp8 with a rule", "a rule for two blocks", "a rule for each"],
 )
 def test_identical_blocks_share_one_compilation(policy, count):
     model = copy.deepcopy(blocks(policy))
@@ -129,6 +134,41 @@ def test_the_policy_does_not_handle_a_compiled_graphs_operations_again(backend):
         assert_same_bits(step(model), expected)
     # Eager code remembers each decision that it makes.
     assert not forward_of(model).wrapping.routes
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("part", ["module", "function"])
+def test_an_eager_checkpoint_recomputes_compiled_code_under_the_policy(part, reentrant):
+    def function(x, w):
+        return F.linear(x, w).tanh()
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            if part == "module":
+                return checkpoint(self[0], x, use_reentrant=reentrant)
+            return checkpoint(self.function, x, self[0].up.weight, use_reentrant=reentrant)
+
+    model = Model(Block()).to(DEVICE)
+    model.function = function
+    expected = step(wrap(model, Policy("bf16", rules={"0.up.*": "fp32"})))
+    counter = compile_each(model)
+    model.function = torch.compile(function, backend=counter, fullgraph=True)
+    assert_same_bits(step(model), expected)
+    assert counter.frame_count == 1 + reentrant  # Whose forward runs without gradients.
+
+
+@pytest.mark.parametrize("around", ["a graph break", "autocast"])
+def test_a_float32_product_keeps_float32_gradients_after(around):
+    class Breaking(Block):
+        def inner(self, x):
+            x = x * 2
+            if around == "a graph break":
+                torch._dynamo.graph_break()
+            return self.down(self.up(x))
+
+    model = blocks(Policy("bf16", rules={"*": "fp32"}), 1, Breaking)
+    compiled = torch.autocast(DEVICE, torch.bfloat16, around == "autocast")(torch.compile(model, backend="aot_eager"))
+    assert_same_bits(step(model, compiled), step(model))
 
 
 WEIGHTS = {

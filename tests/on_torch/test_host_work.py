@@ -212,7 +212,7 @@ def test_weights_are_cast_once_inside_the_context(policy, context):
 
 
 @pytest.mark.parametrize("policy", ["bf16", "fp8"])
-@pytest.mark.parametrize("change", ["fused", "ours", "load"])
+@pytest.mark.parametrize("change", ["fused", "ours", "load", "vector"])
 def test_a_step_inside_the_context_renews_the_casts(policy, change):
     model = wrap(Projections(), policy)
     optimizer = (torch.optim.AdamW if change == "fused" else fpmix_torch.AdamW)(model.parameters(), 0.1, fused=True)
@@ -222,6 +222,8 @@ def test_a_step_inside_the_context_renews_the_casts(policy, change):
         model(X).sum().backward()
         if change == "load":
             model.load_state_dict({name: x * 2 for name, x in model.state_dict().items()})
+        elif change == "vector":
+            nn.utils.vector_to_parameters(2 * nn.utils.parameters_to_vector(model.parameters()), model.parameters())
         else:
             optimizer.step()
         inside = step(model)

@@ -1,13 +1,15 @@
 """The FP8 kernels as torch operators. Their callers have checked types and shapes."""
 
 import ctypes
+import functools
+import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fpmix_kernels import abi, formats
-from fpmix_kernels.backends.native import arguments, blas_scales
+from fpmix_kernels.backends.native import arguments, blas_scales, library
 from fpmix_torch._backends import native_calls, native_recorder, operators
 from fpmix_torch._backends.operators import TYPES
 
@@ -110,8 +112,27 @@ def _matmul_nt(
     a_blas_scale: Tensor | None = None,
     b_blas_scale: Tensor | None = None,
 ) -> Tensor:
-    product = native_calls.Product(arguments.as_block(a_tile), arguments.as_block(b_tile), dtype, fast_accumulation)
-    return native_calls.run(product, None, aligned(a), a_scale, a_blas_scale, aligned(b), b_scale, b_blas_scale)[0]
+    a, a_scale, b, b_scale = aligned(a), a_scale.contiguous(), aligned(b), b_scale.contiguous()
+    a_blas_scale, b_blas_scale = (None if x is None else x.contiguous() for x in (a_blas_scale, b_blas_scale))
+    a_sizes, b_sizes = native_recorder.sizes_of(a, a_tile), native_recorder.sizes_of(b, b_tile)
+    out = torch.empty(a.shape[0], b.shape[0], dtype=dtype, device=a.device)
+    operands = _packed(a, a_scale, a_sizes, a_blas_scale), _packed(b, b_scale, b_sizes, b_blas_scale)
+    workspace = _workspace(library.load(a.device.type), a.device.type, a_sizes, b_sizes, TYPES[dtype])
+    flags = abi.FAST_ACCUMULATION if fast_accumulation else 0
+    operators.run("matmul_nt", a.device, *operands, out.data_ptr(), TYPES[dtype], flags, workspace=workspace)
+    return out
+
+
+def _packed(data: Tensor, scale: Tensor, sizes: tuple[int, ...], blas_scale: Tensor | None) -> bytes:
+    """An `fpmix_qtensor`, made more quickly than by ctypes, since a compiled step needs two for each product."""
+    laid_out = 0 if blas_scale is None else blas_scale.data_ptr()
+    return struct.pack("2Q6qQ", data.data_ptr(), scale.data_ptr(), *sizes, laid_out)
+
+
+@functools.lru_cache(maxsize=1024)
+def _workspace(kernels: object, device: str, a: tuple[int, ...], b: tuple[int, ...], out_type: int) -> int:
+    """It depends on which library the `kernels` are."""
+    return library.matmul_workspace(device, abi.QTensor(None, None, *a), abi.QTensor(None, None, *b), out_type)
 
 
 def aligned(x: Tensor) -> Tensor:

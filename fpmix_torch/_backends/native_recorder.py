@@ -25,6 +25,11 @@ _FORMATS = {DTYPES[name]: number for name, number in arguments.FORMATS.items()}
 _ROWS, _COLUMNS = 0, 1
 
 
+def sizes_of(data: "Array | torch.Tensor", tile: Sequence[int]) -> tuple[int, ...]:
+    """The fields of an `fpmix_qtensor` from `format` to `tile_columns`, for one matrix of these codes."""
+    return _FORMATS[data.dtype], 1, *data.shape[-2:], *tile
+
+
 def scale_shape(shape: Shape, block: Block, groups: int | None, is_transposed: bool) -> Shape:
     """For groups, it is room for the scales of any, one after the other."""
     if len(shape) == 3:
@@ -136,9 +141,9 @@ class Recorder:
     def _sizes(self, q: QTensor[Array] | None, cut: int) -> tuple[int, ...]:
         if q is None:
             return (abi.NONE, 0, 0, 0, 0, 0)
-        sizes = list(q.data.shape[-2:])
+        format, batch, *sizes = sizes_of(q.data, arguments.as_tile(q.block))
         if q.data.ndim == 3:
             self.matrices = q.data.shape[0]
         elif self.groups is not None:
             self.rows, sizes[cut] = sizes[cut], abi.GROUP_SIZE
-        return (_FORMATS[q.data.dtype], 1, *sizes, *arguments.as_tile(q.block))
+        return format, batch, *sizes

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._dynamo.variables.torch import get_overridable_functions
 from torch._functorch import config
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
@@ -21,6 +22,14 @@ from fpmix_torch._compat import function_modes
 with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
 
 _WITH_BODIES = ("tag_activation_checkpoint", "cond", "while_loop")
+
+
+def show_to_modes(functions: Iterable[Callable[..., object]]) -> None:
+    """The tracer hands a mode only the functions on a list, and that lacks a few, such as `grouped_mm`.
+
+    The list serves the whole process, so this is the one thing of torch's that fpmix adds to.
+    """
+    get_overridable_functions().update(functions)
 
 
 def has_bodies(func: object) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fpmix_core.policy.decision import Form
 from fpmix_core.policy.weights import Kind
-from fpmix_torch._compat import function_modes
+from fpmix_torch._compat import dynamo, function_modes
 
 # One of torch's functions and its arguments, as a mode gets them. What each holds depends on the function.
 Function = Callable[..., Any]
@@ -76,8 +76,10 @@ def _products() -> dict[Function, ProductFunction]:
 PRODUCTS = _products()
 
 
-def add_those_of_other_libraries() -> None:
-    """Compiled, Hugging Face's float32 experts call an operator of their own, which exists once they are imported."""
+def prepare() -> None:
+    """For when a model is wrapped or loaded."""
+    dynamo.show_to_modes([function_modes.GROUPED_MM, function_modes.WEIGHT_NORM, torch.addmv_])
+    # Compiled, Hugging Face's float32 experts call an operator of their own, which exists once they are imported.
     operator = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
     if operator is not None:
         PRODUCTS[operator] = PRODUCTS[function_modes.GROUPED_MM]._replace(factors=((0, "input"), (1, "weight")))

@@ -59,7 +59,7 @@ class Wrapping:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle that lacks a field gets its default."""
         Wrapping.__init__(self, **state)
-        functions.add_those_of_other_libraries()
+        functions.prepare()
 
     @functools.cached_property
     def routes(self) -> dict[Hashable, Route]:
@@ -120,7 +120,7 @@ class Wrapping:
 
 
 def wrapping_for(model: nn.Module, policy: Policy) -> Wrapping:
-    functions.add_those_of_other_libraries()
+    functions.prepare()
     names: dict[int, list[str]] = {}
     examples: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.variables.torch import get_overridable_functions
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
@@ -15,7 +16,9 @@ import fp8_reference as reference
 import fpmix_torch
 from fpmix_torch import Policy, explain, wrap
 from fpmix_torch._backends import fused_casts
+from fpmix_torch._backends.bindings.native import Native
 from fpmix_torch._ops.fp8 import Kernels
+from fpmix_torch._policy import functions, half_weights
 from fpmix_torch._policy.forward import forward_of
 from ranks import on_ranks
 from support import DEVICE, assert_same_bits, normal, relative_error, to_torch
@@ -321,3 +324,48 @@ def test_inductor_fuses_a_cast_into_its_neighbour_with_the_same_codes(monkeypatc
     a[3, 5], a[130, 299] = torch.inf, torch.nan
     for (_, scale), (_, expected) in zip(compiled(a, b), cast(a, b), strict=True):
         assert_same_bits(scale, expected)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.experts = nn.Linear(16, 48, bias=False), nn.Parameter(torch.randn(3, 32, 48))
+
+    def forward(self, x):
+        ends = (x[:, :3] > 0).sum(0).clamp(max=x.shape[0] // 3).cumsum(0).int()
+        return F.grouped_mm(self.up(x), self.experts.mT, offs=ends)
+
+
+def test_the_tracer_shows_the_policy_every_function_that_it_acts_on():
+    wrap(Block(), "bf16")
+    assert {*functions.PRODUCTS, *half_weights.HANDLERS} - get_overridable_functions() <= {
+        F.grouped_mm,  # It is Python, which the tracer follows.
+        getattr(torch.ops.transformers, "grouped_mm_fallback", None),  # Every operator is shown.
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*grouped FP8 product")
+def test_compiled_bf16_experts_run_in_fp8():
+    model = wrap(Routed().to(DEVICE), Policy("fp8:rowwise", param="bf16"))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_same_bits(step(model, compiled), step(model))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE != "cpu", reason="it stands in for a GPU")
+@pytest.mark.parametrize("recipe", reference.RECIPES)
+def test_a_gpus_graph_compiles_with_inductor_for_any_number_of_rows(monkeypatch, recipe):
+    """With its fused casts and its padded groups, against the CPU's own kernels."""
+    model = wrap(Routed(), f"fp8:{recipe}")
+
+    def gradients(call, rows):
+        x = to_torch(normal(rows, rows, 16)).requires_grad_()
+        y = call(x)
+        return y, *torch.autograd.grad(y, [x, *model.parameters()], to_torch(normal(0, rows, 32)).sign())
+
+    expected = [gradients(model, rows) for rows in (150, 41)]
+    monkeypatch.setattr(fused_casts, "_gains", lambda device: True)
+    monkeypatch.setattr(Native, "matrix_alignment", lambda self, device: 16)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for rows, wanted in zip((150, 41), expected, strict=True):
+        assert max(map(relative_error, gradients(compiled, rows), wanted)) < 0.01

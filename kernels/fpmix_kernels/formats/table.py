@@ -30,7 +30,7 @@ FORMATS = {
     "e4m3": Format(
         dtype_name="float8_e4m3fn",
         bits=8,
-        largest=448.0,
+        largest=448,  # An integer, which torch.compile takes for a constant even with `dynamic=True`.
         smallest=2.0**-9,
         scales=POWERS_OF_TWO,
         blocks=FP8_BLOCKS,
@@ -38,7 +38,7 @@ FORMATS = {
     "e5m2": Format(
         dtype_name="float8_e5m2",
         bits=8,
-        largest=57344.0,
+        largest=57344,
         smallest=2.0**-16,
         scales=POWERS_OF_TWO,
         blocks=FP8_BLOCKS,

@@ -26,13 +26,3 @@ def matmul_nt(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 def sums_in_float32(device: torch.device) -> bool:
     """Whether torch can sum a product of bfloat16 matrices in float32 there. GPUs before the A100 cannot."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-class WeightGradientInBf16:
-    """The part of `linear.Kernels` that is torch's own on every back end."""
-
-    def transposed_in_bf16(self, x: Tensor) -> Tensor:
-        return transposed(x)
-
-    def bf16_matmul_nt(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-        return matmul_nt(a, b, dtype)

@@ -4,6 +4,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fpmix_kernels.backends import selection
@@ -32,7 +33,7 @@ def bf16_matmul_nt(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     # The result has the operands' type. Only a CPU has a float32 kernel, and torch.compile does not know of it.
     dtype = torch.float32 if a.is_cpu and not torch.compiler.is_compiling() else torch.bfloat16
     with bf16.without_autocast(a):
-        return tensors.grouped_mm(a.to(dtype), b.to(dtype).mT, ends)
+        return F.grouped_mm(a.to(dtype), b.to(dtype).mT, offs=ends)
 
 
 def _decoded(a: QTensor[Tensor], b: QTensor[Tensor], ends: Tensor, is_tiled: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""One cast or one product as a recorded program, which is how their operators spend the least time in Python."""
+"""One cast or one product as a recorded program, for the operators that need no more."""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fpmix_kernels import linear
 from fpmix_kernels.backends.native import library
-from fpmix_kernels.formats import Block
+from fpmix_kernels.formats import Block, QTensor
 from fpmix_kernels.formats.qtensor import blas_scale_of
 from fpmix_torch._backends.native_program import Program
 from fpmix_torch._backends.programs import Outline
@@ -33,27 +33,25 @@ class Cast(NamedTuple):
 
 
 class Product(NamedTuple):
-    """Takes the arrays of `linear.as_arrays`."""
-
     a_block: Block
     b_block: Block
     dtype: torch.dtype
     fast_accumulation: bool
 
-    def record(self, kernels: linear.Kernels, *arrays: Any) -> list[Any]:
-        a, b = linear.pair_from(arrays, self.a_block, self.b_block)
-        return [kernels.matmul_nt(a, b, self.dtype, self.fast_accumulation)]
+    def record(self, kernels: linear.Kernels, a: Any, a_scale: Any, b: Any, b_scale: Any) -> list[Any]:
+        left, right = QTensor(a, a_scale, self.a_block), QTensor(b, b_scale, self.b_block)
+        return [kernels.matmul_nt(left, right, self.dtype, self.fast_accumulation)]
 
 
-def run(call: Cast | Product, ends: Tensor | None, first: Tensor, *others: Tensor | None) -> Sequence[Tensor]:
-    outlines = (first.shape, first.dtype), *[None if x is None else (x.shape, x.dtype) for x in others]
-    program = _recorded(call, outlines, first.device, None if ends is None else len(ends), library.load)
-    return program(ends, first, *others)
+def run(call: Cast | Product, ends: Tensor | None, *arrays: Tensor) -> Sequence[Tensor]:
+    outlines = tuple([(x.shape, x.dtype) for x in arrays])
+    program = _recorded(call, outlines, arrays[0].device, None if ends is None else len(ends), library.load)
+    return program(ends, *arrays)
 
 
 @functools.lru_cache(maxsize=2048)
 def _recorded(
-    call: Cast | Product, outlines: tuple[Outline | None, ...], device: torch.device, groups: int | None, source: object
+    call: Cast | Product, outlines: tuple[Outline, ...], device: torch.device, groups: int | None, source: object
 ) -> Program:
     """A program suits only the kernels that it was recorded for, which come from `source`."""
     return Program(call.record, outlines, device, groups)

@@ -7,11 +7,11 @@ from fpmix_kernels import formats
 from fpmix_kernels.backends.native.arguments import as_block, as_tile
 from fpmix_kernels.formats import Block, QTensor, Sides
 from fpmix_torch._backends import native_calls, native_recorder, operators
-from fpmix_torch._backends.bf16 import WeightGradientInBf16
-from fpmix_torch._backends.native_fp8 import OPERANDS, Tile, aligned
+from fpmix_torch._backends.layer_kernels import LayerKernels
+from fpmix_torch._backends.native_fp8 import Tile, aligned
 
 
-class GroupKernels(WeightGradientInBf16):
+class GroupKernels(LayerKernels):
     """A `linear.Kernels`."""
 
     def __init__(self, ends: Tensor | None) -> None:
@@ -27,11 +27,8 @@ class GroupKernels(WeightGradientInBf16):
     def matmul_nt(
         self, a: QTensor[Tensor], b: QTensor[Tensor], dtype: torch.dtype, fast_accumulation: bool = False
     ) -> Tensor:
-        operands = a.data, a.scale, as_tile(a.block), b.data, b.scale, as_tile(b.block)
-        return _matmul_groups(*operands, dtype, self._ends, fast_accumulation)
-
-    def input_gradient(self, dy: QTensor[Tensor], w: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
-        return self.matmul_nt(dy, w, dtype)
+        scales = a.scale, as_tile(a.block), b.scale, as_tile(b.block)
+        return _matmul_groups(a.data, b.data, self._ends, dtype, fast_accumulation, *scales)
 
 
 def _count(ends: Tensor | None) -> int | None:
@@ -56,30 +53,20 @@ def _quantized(
 
 def _matmul(
     a: Tensor,
+    b: Tensor,
+    ends: Tensor | None,
+    dtype: torch.dtype,
+    fast_accumulation: bool,
     a_scale: Tensor,
     a_tile: Tile,
-    b: Tensor,
     b_scale: Tensor,
     b_tile: Tile,
-    dtype: torch.dtype,
-    ends: Tensor | None,
-    fast_accumulation: bool,
 ) -> Tensor:
     product = native_calls.Product(as_block(a_tile), as_block(b_tile), dtype, fast_accumulation)
-    return native_calls.run(product, ends, aligned(a), a_scale, None, aligned(b), b_scale, None)[0]
+    return native_calls.run(product, ends, aligned(a), a_scale, aligned(b), b_scale)[0]
 
 
-def _multiplied(
-    a: Tensor,
-    a_scale: Tensor,
-    a_tile: Tile,
-    b: Tensor,
-    b_scale: Tensor,
-    b_tile: Tile,
-    dtype: torch.dtype,
-    ends: Tensor | None,
-    fast_accumulation: bool,
-) -> Tensor:
+def _multiplied(a: Tensor, b: Tensor, ends: Tensor | None, dtype: torch.dtype, *_: object) -> Tensor:
     return a.new_empty(native_recorder.product_shape(a.shape, b.shape, _count(ends)), dtype=dtype)
 
 
@@ -89,5 +76,8 @@ _quantize_groups = operators.define(
     _quantized,
 )
 _matmul_groups = operators.define(
-    f"matmul_groups({OPERANDS}, Tensor? ends, bool fast_accumulation) -> Tensor", _matmul, _multiplied
+    "matmul_groups(Tensor a, Tensor b, Tensor? ends, ScalarType dtype, bool fast_accumulation, "
+    "Tensor a_scale, int[] a_tile, Tensor b_scale, int[] b_tile) -> Tensor",
+    _matmul,
+    _multiplied,
 )

@@ -46,6 +46,10 @@ def product_shape(a: Shape, b: Shape, groups: int | None) -> Shape:
     return (groups, a[0], b[0]) if groups is not None and len(b) == 2 else (*a[:-1], b[-2])
 
 
+def _transposed(shape: Shape) -> Shape:
+    return formats.side_shapes(shape, straight=False, transposed=True)[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Array:
     """Stands for a contiguous tensor while a program is recorded."""
@@ -93,7 +97,7 @@ class Recorder:
         if not (straight or transposed):
             return None, None
         first = self._cast(x.shape, format, block, False) if straight else None
-        second = self._cast((*x.shape[:-2], x.shape[-1], x.shape[-2]), format, block, True) if transposed else None
+        second = self._cast(_transposed(x.shape), format, block, True) if transposed else None
         self._add(abi.CAST, x, 0, (first, _ROWS), (second, _COLUMNS))
         return first, second
 
@@ -112,7 +116,7 @@ class Recorder:
     input_gradient = matmul_nt
 
     def transposed_in_bf16(self, x: Array) -> Array:
-        out = self.new((*x.shape[:-2], x.shape[-1], x.shape[-2]), torch.bfloat16)
+        out = self.new(_transposed(x.shape), torch.bfloat16)
         self.torch_steps[out.number] = bf16.transposed, [x]
         return out
 

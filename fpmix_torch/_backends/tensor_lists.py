@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fpmix_kernels import abi
 from fpmix_kernels.backends.native import library
 from fpmix_torch._backends import operators
+from fpmix_torch._compat import eager
 
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
 _TYPES = {
@@ -21,7 +22,6 @@ _TYPES = {
     torch.int16: abi.I16,
     torch.int32: abi.I32,
 }
-_PLAIN = frozenset({Tensor, nn.Parameter})
 
 
 class Columns(NamedTuple):
@@ -43,7 +43,7 @@ def of_dense(tensors: list[Tensor], device: torch.device) -> Columns:
 def read(tensors: list[Tensor], device: torch.device) -> Columns | None:
     """`None` unless each is a plain, contiguous tensor on that device. It describes the memory of a negated view."""
     # DLPack would describe a subclass as if it were plain.
-    if not _PLAIN.issuperset(map(type, tensors)):
+    if not eager.PLAIN_CLASSES.issuperset(map(type, tensors)):
         return None
     table = np.empty((len(tensors), 3), np.int64)
     place = _DLPACK_DEVICES.get(device.type, 0), 0 if device.type == "cpu" else device.index or 0

@@ -52,8 +52,12 @@ def prepare_this_graph() -> None:
     comptime(_wrap_the_compiler)
 
 
+def tracer_of(context: ComptimeContext) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
 def _wrap_the_compiler(context: ComptimeContext) -> None:
-    output: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    output = tracer_of(context).output
     if "call_user_compiler" not in vars(output):
         output.call_user_compiler = functools.partial(_compiled, weakref.ref(output))
 

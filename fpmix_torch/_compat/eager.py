@@ -11,6 +11,9 @@ are_transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_a
 # Fake tensors, profilers of operators and selective checkpoints are all such modes.
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
+# The classes whose operations are torch's own.
+PLAIN_CLASSES = frozenset({Tensor, nn.Parameter})
+
 _has_storage = torch._C._has_storage
 
 
@@ -20,8 +23,7 @@ def is_direct() -> bool:
 
 def is_plain(x: Tensor) -> bool:
     """Whether a strided tensor's memory holds its values. Autograd's batched and all-zero gradients have none."""
-    kind = type(x)
-    return (kind is Tensor or kind is nn.Parameter) and _has_storage(x) and not (x.is_neg() or x._is_zerotensor())
+    return type(x) in PLAIN_CLASSES and _has_storage(x) and not (x.is_neg() or x._is_zerotensor())
 
 
 def has_tangents(tensors: list[Tensor]) -> bool:

@@ -35,6 +35,5 @@ def base_of(x: Tensor) -> Tensor:
 # Raises on a CPU. On a GPU it fails later, without waiting for the device now.
 assert_async = torch._assert_async
 
-# `F.grouped_mm` and `F.scaled_grouped_mm` are Python around these, which torch.compile can trace and those it cannot.
-grouped_mm = torch._grouped_mm
+# The grouped FP8 product, in the form that takes a plain scale for each row.
 scaled_grouped_mm = torch._scaled_grouped_mm

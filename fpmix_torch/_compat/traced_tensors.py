@@ -4,12 +4,13 @@ These are only for code that is being traced. Each has a part that runs in the t
 """
 
 import operator
-from typing import Any
 
 from torch import Tensor, fx
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.base import AttributeMutationNew
+
+from fpmix_torch._compat.dynamo import tracer_of
 
 _VIEWS = ("T", "mT", "H", "mH", "real")
 
@@ -20,7 +21,7 @@ def allow_attributes(x: Tensor) -> None:
 
 
 def _allow_attributes(context: ComptimeContext) -> None:
-    tracer = _tracer(context)
+    tracer = tracer_of(context)
     variable = tracer.symbolic_locals["x"].realize()
     if variable.mutation_type is None:
         tracer.output.side_effects._track_obj(variable.as_proxy(), variable, mutation_type_cls=AttributeMutationNew)
@@ -38,7 +39,7 @@ def holder_of(x: Tensor, attribute: str) -> Tensor:
 
 
 def _find_holder(context: ComptimeContext) -> None:
-    tracer = _tracer(context)
+    tracer = tracer_of(context)
     variable = tracer.symbolic_locals["x"].realize()
     attribute, effects = context.get_local("attribute").as_python_constant(), tracer.output.side_effects
     written = [holder for holder, attributes in effects.store_attr_mutations.items() if attribute in attributes]
@@ -56,10 +57,6 @@ def _find_holder(context: ComptimeContext) -> None:
         node = node.args[0]
     if id(_value(node)) in holders:
         tracer.symbolic_locals["found"] = holders[id(_value(node))]
-
-
-def _tracer(context: ComptimeContext) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
 
 
 def _is_unseen_view(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from fpmix_kernels.backends.selection import for_a_layers_casts, is_all_fp8
 from fpmix_kernels.formats import Block, QTensor, Sides
 from fpmix_torch._backends import bf16, choice, fused_casts
 from fpmix_torch._backends.bindings.base import Binding, Measured
+from fpmix_torch._backends.layer_kernels import LayerKernels
 from fpmix_torch._compat import pytree
 from fpmix_torch._ops import scaling
 
@@ -111,7 +112,7 @@ def _check_if_known(scale: Tensor | float) -> None:
             formats.check_scale_values(np.array(torch.as_tensor(scale, dtype=torch.float64).tolist()))
 
 
-class Kernels(bf16.WeightGradientInBf16):
+class Kernels(LayerKernels):
     """The operations, for arguments that have been checked. Each chooses its own back end.
 
     Casts `in_a_layer` only feed products. If it `lays_out`, those products are this class's own.
@@ -145,6 +146,3 @@ class Kernels(bf16.WeightGradientInBf16):
             # Where no kernel has the product, one may still have the casts.
             return bf16.matmul_nt(self.dequantize(a, torch.bfloat16), self.dequantize(b, torch.bfloat16), dtype)
         return binding.matmul_nt(a, b, dtype, fast_accumulation)
-
-    def input_gradient(self, dy: QTensor[Tensor], w: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
-        return self.matmul_nt(dy, w, dtype)

@@ -14,12 +14,9 @@ from fpmix_torch._compat.tensors import base_of, version
 def place_of(x: Tensor, how: Hashable) -> Hashable:
     """Equal for two views of one tensor whose casts are interchangeable here. `how` says what the cast is."""
     # Work on another stream would not wait for the cast.
-    stream = eager.current_stream(x.device) if x.is_cuda and type(x) in _REAL else None
+    stream = eager.current_stream(x.device) if x.is_cuda and type(x) in eager.PLAIN_CLASSES else None
     circumstances = x.device, stream, torch.is_inference_mode_enabled(), eager.dispatch_mode_count()
     return x.storage_offset(), x.shape, x.stride(), x.dtype, how, circumstances
-
-
-_REAL = (Tensor, torch.nn.Parameter)
 
 
 def _changes(x: Tensor) -> int:
@@ -28,7 +25,7 @@ def _changes(x: Tensor) -> int:
 
 def _state(w: Tensor) -> Hashable:
     """Assigning to `.data` counts as no change, but it moves the weight."""
-    return _changes(w), w.data_ptr() if type(w) in _REAL else None
+    return _changes(w), w.data_ptr() if type(w) in eager.PLAIN_CLASSES else None
 
 
 class LatestInput:

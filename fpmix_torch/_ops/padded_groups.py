@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fpmix_kernels.backends.portable import quantization
 from fpmix_kernels.formats import FORMATS, Block, QTensor, Sides, has_scales_along_rows
-from fpmix_torch._backends import bf16, grouped_products
+from fpmix_torch._backends import grouped_products
 from fpmix_torch._backends import namespace as xp
+from fpmix_torch._backends.layer_kernels import LayerKernels
 from fpmix_torch._compat.tensors import assert_async
 from fpmix_torch._ops.fp8 import Kernels
 
@@ -54,7 +55,7 @@ def _groups_of(rows: Tensor, ends: Tensor) -> Tensor:
     return torch.searchsorted(ends.to(rows.dtype), rows, right=True)
 
 
-class PaddedKernels:
+class PaddedKernels(LayerKernels):
     """A `linear.Kernels`. A matrix is padded rows, or their transpose, and a stack has a matrix for each group.
 
     A scale that spans a group's rows lies in an array of [groups, columns or 1, 1].
@@ -101,12 +102,6 @@ class PaddedKernels:
         self, a: QTensor[Tensor], b: QTensor[Tensor], dtype: torch.dtype, fast_accumulation: bool = False
     ) -> Tensor:
         return grouped_products.matmul_nt(a, b, self._ends, fast_accumulation).to(dtype)
-
-    def input_gradient(self, dy: QTensor[Tensor], w: QTensor[Tensor], dtype: torch.dtype) -> Tensor:
-        return self.matmul_nt(dy, w, dtype)
-
-    def transposed_in_bf16(self, x: Tensor) -> Tensor:
-        return bf16.transposed(x)
 
     def bf16_matmul_nt(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         return grouped_products.bf16_matmul_nt(a, b, self._ends).to(dtype)

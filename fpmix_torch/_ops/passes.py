@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fpmix_kernels import linear
 from fpmix_torch._backends import choice
+from fpmix_torch._backends.bindings.base import Binding
 from fpmix_torch._backends.programs import Outline, Program
 from fpmix_torch._ops.layer import Layer
 
@@ -57,9 +58,9 @@ def _as_rows(layer: Layer, x: Any) -> Any:
 class Recorded:
     """Both passes of a layer for inputs of one shape, each as one call of its back end."""
 
-    def __init__(self, layer: Layer, x: torch.Size, w: torch.Size, device: torch.device, groups: int | None) -> None:
-        binding = layer.recording_binding(device)
-        assert binding is not None
+    def __init__(
+        self, binding: Binding, layer: Layer, x: torch.Size, w: torch.Size, device: torch.device, groups: int | None
+    ) -> None:
         self._record = functools.partial(binding.record, device=device, groups=groups)
         self._layer, self._device = layer, device
         self._inputs: list[Outline | None] = [(x, layer.dtypes[0]), (w, layer.dtypes[1])]
@@ -103,6 +104,5 @@ def recorded(layer: Layer, x: Tensor, w: Tensor, ends: Tensor | None) -> Recorde
 def _recorded(
     layer: Layer, x: torch.Size, w: torch.Size, device: torch.device, groups: int | None, circumstances: Hashable
 ) -> Recorded | None:
-    if layer.is_padded or layer.recording_binding(device) is None:
-        return None
-    return Recorded(layer, x, w, device, groups)
+    binding = None if layer.is_padded else layer.recording_binding(device)
+    return None if binding is None else Recorded(binding, layer, x, w, device, groups)

@@ -19,7 +19,7 @@ _NAMES = {dtype: dtype_name(dtype) for dtype in vars(torch).values() if isinstan
 
 # `describe` needs no more of a call of these than `kind` holds.
 _SIMPLE = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention"})
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # Holds the place of a tensor that has been taken out of a call.
 _TAKEN = object()
 
@@ -101,17 +101,17 @@ class ProductCall:
 
     def floats(self) -> list[Tensor]:
         """Each of its tensors that is in one of a policy's precisions, in order."""
-        return [x for x in functions.tensors_in([*self.args, *self.kwargs.values()]) if x.dtype in _FLOATS]
+        return [x for x in functions.tensors_in([*self.args, *self.kwargs.values()]) if x.dtype in FLOATS]
 
     def without_floats(self) -> "ProductCall":
         """It serves only for `with_floats`, and keeps none of them alive."""
-        return self._mapped(lambda x: _TAKEN if x.dtype in _FLOATS else x)
+        return self._mapped(lambda x: _TAKEN if x.dtype in FLOATS else x)
 
     def with_floats(self, floats: list[Tensor]) -> Tensor:
         """The result of the call with these in place of its own."""
         remaining = floats[::-1]
         args, kwargs = _map_tensors(
-            lambda x: remaining.pop() if x is _TAKEN or x.dtype in _FLOATS else x, self.args, self.kwargs
+            lambda x: remaining.pop() if x is _TAKEN or x.dtype in FLOATS else x, self.args, self.kwargs
         )
         return self.func(*args, **kwargs)
 

@@ -13,13 +13,12 @@ from fpmix_kernels.linear import Spec
 from fpmix_torch._ops import dot, kept_casts
 from fpmix_torch._ops.kept_casts import LatestInput
 from fpmix_torch._policy import slow_bf16
-from fpmix_torch._policy.calls import ProductCall
+from fpmix_torch._policy.calls import FLOATS, ProductCall
 
 Value = TypeVar("Value")
 
 DTYPES: dict[str, torch.dtype] = {precision: getattr(torch, name) for precision, name in DTYPE_NAMES.items()}
 HALF = (torch.float16, torch.bfloat16)
-_FLOATS = (*HALF, torch.float32)
 
 
 class Route(NamedTuple):
@@ -38,11 +37,9 @@ class Route(NamedTuple):
 def route_for(call: ProductCall, product: Description, policy: Policy, ambient: str, device: str) -> Route:
     decision = decide(policy, product)
     spec = spec_of(decision.compute) if isinstance(decision.compute, Recipe) else None
-    is_bf16_beside_fp8 = spec is None and decision.compute == "bf16" and isinstance(policy.compute, Recipe)
+    is_bf16_beside_fp8 = decision.compute == "bf16" and isinstance(policy.compute, Recipe)
     avoids_bf16 = is_bf16_beside_fp8 and device == "cpu" and slow_bf16.is_this_cpu()
-    return Route(
-        decision, ambient, spec is None and _autocast_suffices(call, product, decision, ambient), spec, avoids_bf16
-    )
+    return Route(decision, ambient, _autocast_suffices(call, product, decision, ambient), spec, avoids_bf16)
 
 
 def with_kept_weight(call: ProductCall, decision: Decision) -> ProductCall:
@@ -107,8 +104,8 @@ def common_dtype(call: ProductCall) -> torch.dtype:
 
 
 def _run_in(dtype: torch.dtype, call: ProductCall) -> object:
-    args = converted(call.args, dtype, _FLOATS)
-    kwargs = {keyword: converted(x, dtype, _FLOATS) for keyword, x in call.kwargs.items()}
+    args = converted(call.args, dtype, FLOATS)
+    kwargs = {keyword: converted(x, dtype, FLOATS) for keyword, x in call.kwargs.items()}
     with torch.autocast(call.factors[0].device.type, enabled=False):
         return call.func(*args, **kwargs)
 
